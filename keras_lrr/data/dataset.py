@@ -1,0 +1,121 @@
+"""From the name of a source to a checked, split and normalised data set."""
+
+import hashlib
+import numbers
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from keras_lrr.data import arrays, labels
+from keras_lrr.data.errors import DataError
+from keras_lrr.data.images import Images
+from keras_lrr.data.normalisation import Normalisation
+from keras_lrr.data.source import Source
+from keras_lrr.data.split import Split
+
+_ACCEPTED = (
+    "Give 'digits', an .npz file, a folder of class folders, or the name of a "
+    "tensorflow-datasets image classification set, such as mnist or cifar100."
+)
+_TEST_FRACTION = 0.2
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A classification task. `fingerprint` changes whenever the content of a split does."""
+
+    name: str
+    input_shape: tuple[int, ...]
+    classes: int
+    class_names: tuple[str, ...]
+    fingerprint: str
+    train: Split
+    validation: Split | None
+    test: Split
+
+
+def load(
+    source: str | os.PathLike[str], *, validation: float = 0, image_size: int | None = None
+) -> Dataset:
+    """Read and check a data set.
+
+    Args:
+        source: `"digits"`, an `.npz` file, a folder of class folders, or the name of a
+            tensorflow-datasets image classification set. A source with no test set gives up a
+            fifth of its images for one.
+        validation: How many training images to hold out: a count, or a fraction below 1. The
+            same images are held out on every call.
+        image_size: The side of the square that images are resized to. By default small images of
+            one size keep it, and others become at most 224 × 224.
+
+    Raises:
+        DataError: The source is missing, malformed or too large for memory.
+    """
+    if not (_is_whole(validation, 0) or (isinstance(validation, float) and 0 < validation < 1)):
+        raise DataError(
+            "validation must be a count of images or a fraction below 1. "
+            f"Received: validation={validation!r}"
+        )
+    if image_size is not None and not _is_whole(image_size, 1):
+        raise DataError(
+            f"image_size must be a positive integer. Received: image_size={image_size!r}"
+        )
+    if validation == 1 and isinstance(validation, float):
+        raise DataError("validation=1.0 would leave nothing to train on. Give a fraction below 1.")
+    return _assemble(_open(source, image_size and int(image_size)), validation)
+
+
+def _is_whole(value: object, least: int) -> bool:
+    return isinstance(value, numbers.Real) and value % 1 == 0 and float(value) >= least
+
+
+def _open(source: str | os.PathLike[str], image_size: int | None) -> Source:
+    if source == "digits":
+        return arrays.digits(image_size)
+    path = Path(source).expanduser()
+    try:
+        if path.is_file():
+            return arrays.npz(path, image_size)
+    except OSError as error:
+        raise DataError(f"Cannot read {source}: {error}") from None
+    raise DataError(f"There is no file, folder or data set {str(source)!r}. {_ACCEPTED}")
+
+
+def _assemble(source: Source, validation: float) -> Dataset:
+    images, given = source.train
+    y, y_test, names = labels.numbered(
+        given, source.test.labels if source.test else given[:0], source.declared_classes
+    )
+    rows = np.arange(len(y))
+    if source.test:
+        test_images, test_rows = source.test.images, np.arange(len(y_test))
+    else:
+        rows, test_rows = labels.hold_out(y, _count(_TEST_FRACTION, len(y)), "testing")
+        test_images, y_test = images, y[test_rows]
+    kept, held = labels.hold_out(y[rows], _count(validation, len(rows)), "validation")
+    rows, held = rows[kept], rows[held]
+
+    normalisation = Normalisation.of(images, rows)
+    shape = (int(np.prod(images.shape)),) if source.flat else images.shape
+
+    def split(images: Images, rows: np.ndarray, y: np.ndarray) -> Split:
+        return Split(images, rows, y, normalisation, shape, len(names))
+
+    digest = hashlib.sha256(f"{source.digest} {shape} {len(names)} {len(held)}".encode())
+    digest.update(np.concatenate([y, y_test]).astype("<i4").tobytes())
+    return Dataset(
+        name=source.name,
+        input_shape=shape,
+        classes=len(names),
+        class_names=names,
+        fingerprint=digest.hexdigest()[:16],
+        train=split(images, rows, y[rows]),
+        validation=split(images, held, y[held]) if len(held) else None,
+        test=split(test_images, test_rows, y_test),
+    )
+
+
+def _count(amount: float, total: int) -> int:
+    return max(1, round(amount * total)) if 0 < amount < 1 else int(amount)

@@ -1,0 +1,134 @@
+"""One split of a data set, served as batches or as a whole epoch."""
+
+import numbers
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from keras_lrr.data import crops, memory
+from keras_lrr.data.errors import DataError
+from keras_lrr.data.images import Images
+from keras_lrr.data.normalisation import Normalisation
+
+AUGMENTATIONS = ("none", "pad-crop-flip", "random-resized-crop", "swin")
+
+Batch = tuple[np.ndarray, np.ndarray]
+
+_VALUES_PER_CHUNK = 2**20
+_LARGEST_EPOCH = 2**31
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Examples and their labels.
+
+    Inputs come out as float32, standardised by the training split's statistics, and labels as
+    int32. With `augmentation="swin"` labels are float32 rows of probabilities.
+
+    With a `seed`, the order and the augmentation are a function of `(seed, epoch)` alone: not of
+    the batch size, the backend or earlier calls. Without, the order is fixed and nothing is
+    augmented.
+    """
+
+    images: Images = field(repr=False)
+    rows: np.ndarray = field(repr=False)
+    labels: np.ndarray = field(repr=False)
+    normalisation: Normalisation
+    input_shape: tuple[int, ...]
+    classes: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether the images are held in memory, and a whole epoch is small enough for `arrays`."""
+        return self.images.cache is not None and self._epoch_bytes <= _LARGEST_EPOCH
+
+    @property
+    def _epoch_bytes(self) -> int:
+        return 4 * len(self) * int(np.prod(self.input_shape))
+
+    def arrays(
+        self, *, seed: int | None = None, epoch: int = 0, augmentation: str = "none"
+    ) -> Batch:
+        """Return a whole epoch as `(x, y)`: what `batches` yields, joined."""
+        memory.require(self._epoch_bytes, "A whole epoch", "Use batches().")
+        return _Epoch(self, seed, epoch, augmentation).part(0, len(self))
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        epoch: int = 0,
+        augmentation: str = "none",
+        drop_remainder: bool = False,
+    ) -> Iterator[Batch]:
+        """Iterate over one epoch in batches `(x, y)`."""
+        _require_whole("batch_size", batch_size, 1)
+        plan = _Epoch(self, seed, epoch, augmentation)
+        end = len(self) - (len(self) % batch_size if drop_remainder else 0)
+        return (plan.part(at, min(at + batch_size, end)) for at in range(0, end, batch_size))
+
+
+class _Epoch:
+    """One epoch's order and random numbers, from which any part of it can be made."""
+
+    def __init__(self, split: Split, seed: int | None, epoch: int, augmentation: str) -> None:
+        _require_augmentation(augmentation, split)
+        self.split = split
+        self.augmentation = "none" if seed is None else augmentation
+        order = np.arange(len(split))
+        if seed is not None:
+            _require_whole("seed", seed, 0)
+            _require_whole("epoch", epoch, 0)
+            self.key = (seed, epoch)
+            rng = np.random.default_rng(self.key)
+            rng.shuffle(order)
+            self.draws = rng.random((len(split), 3))
+        self.rows, self.labels = split.rows[order], split.labels[order]
+
+    def part(self, start: int, stop: int) -> Batch:
+        return self._standardised(start, stop), self.labels[start:stop]
+
+    def _standardised(self, start: int, stop: int) -> np.ndarray:
+        images = self.split.images
+        x = np.empty((stop - start, *images.shape), np.float32)
+        # Chunks that fit the processor's cache, unless the work is spread over threads.
+        gathered = images.cache is not None and self.augmentation in ("none", "pad-crop-flip")
+        step = max(1, _VALUES_PER_CHUNK // x[0].size) if gathered else 1024
+        for at in range(start, stop, step):
+            pixels = self._pixels(slice(at, min(at + step, stop)))
+            self.split.normalisation.apply(pixels, x[at - start : at - start + step])
+        return x.reshape(len(x), *self.split.input_shape)
+
+    def _pixels(self, span: slice) -> np.ndarray:
+        images, rows = self.split.images, self.rows[span]
+        if self.augmentation == "none":
+            return images.take(rows)
+        if self.augmentation == "pad-crop-flip":
+            return crops.pad_crop_flip(images.take(rows), self.draws[span])
+        return images.transformed(rows, self._crop)
+
+    def _crop(self, row: int, image: np.ndarray) -> np.ndarray:
+        return crops.random_resized_crop(image, self.split.images.shape, self._rng(row, 1))
+
+    def _rng(self, row: int, purpose: int) -> np.random.Generator:
+        return np.random.default_rng((*self.key, row, purpose))
+
+
+def _require_whole(name: str, value: object, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise DataError(f"{name} must be an integer, {least} or more. Received: {name}={value!r}")
+
+
+def _require_augmentation(name: str, split: Split) -> None:
+    if name not in AUGMENTATIONS:
+        raise DataError(f"Unknown augmentation {name!r}. Choose from: {', '.join(AUGMENTATIONS)}.")
+    shape = split.input_shape
+    if name != "none" and len(shape) != 3:
+        raise DataError(f"Augmentation {name!r} needs images, not flat rows. Choose 'none'.")
+    if name == "swin" and shape[2] not in (1, 3):
+        raise DataError(f"Augmentation 'swin' needs 1 or 3 channels. Received: {shape[2]}")
