@@ -1,0 +1,148 @@
+"""What the optimizers ask of a backend, with the answers that suit the tracing ones.
+
+A step is written once, as ordinary code that reads and writes variables through a `Memory`.
+TensorFlow and JAX trace and compile it. Torch runs it as it stands, with Python numbers for
+scalars, and the operations marked "consumes" then overwrite their first argument: use only
+the value that they return.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import keras
+from keras import ops
+
+Tensor = Any
+Variable = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Rows(NamedTuple):
+    """A sparse gradient. A row's sum stands in one of its entries, and its others are zero."""
+
+    values: Tensor
+    indices: Tensor
+
+
+class Memory:
+    """One device's view of the variables during a step."""
+
+    def __getitem__(self, variable: Variable) -> Tensor:
+        """The value, widened to float32 if the variable has half precision."""
+        raise NotImplementedError
+
+    def __setitem__(self, variable: Variable, value: Tensor) -> None:
+        raise NotImplementedError
+
+    def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
+        """Run `action`, which assigns to nothing but `writes`, only if `condition` holds."""
+        raise NotImplementedError
+
+    def fused(self, action: Callable[[], None]) -> None:
+        """Run `action` compiled, also where the step around it is not."""
+        action()
+
+    def update(self, rule: Callable[..., Any], variables: list[Variable], tensor: Tensor) -> None:
+        """Set `variables` to `rule(tensor, *variables)`, which works element by element."""
+        values = rule(tensor, *(self[variable] for variable in variables))
+        for variable, value in zip(variables, values, strict=True):
+            self[variable] = value
+
+    def update_rows(self, rule: Callable[..., Any], variables: list[Variable], rows: Rows) -> None:
+        """`update` for a rule that changes nothing where the gradient is zero."""
+        raise NotImplementedError
+
+    def scatter(self, variables: list[Variable], flat: Tensor) -> None:
+        """Assign consecutive pieces of a vector: the reverse of `Backend.join`."""
+        raise NotImplementedError
+
+
+StepFunction = Callable[[Memory, list[Any], Tensor, Tensor], None]
+
+
+class Backend:
+    #: Functions of scalars, under NumPy's names.
+    scalars: Any = ops
+
+    # Running a step
+
+    def entry_point(self, function: Function) -> Function:
+        """Keep the framework's tracers and autograd from looking inside `function`."""
+        return function
+
+    def run(
+        self,
+        step: StepFunction,
+        variables: list[Variable],
+        arguments: tuple[list[Any], Tensor, Tensor],
+        compiled: dict[Hashable, Any],
+        key: Hashable,
+    ) -> None:
+        """Call `step(memory, gradients, rate, decay)` once for each copy of `variables`.
+
+        It gets gradients that are summed over replicas and at least float32. Steps with the
+        same `key` are the same computation, which may be kept in `compiled`.
+        """
+        raise NotImplementedError(
+            "Training needs the tensorflow, jax or torch backend. "
+            f"Received: backend={keras.backend.backend()!r}"
+        )
+
+    def unshared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The same values, in tensors that a step is free to overwrite."""
+        return list(tensors)
+
+    def scalar(self, value: Tensor, dtype: str) -> Tensor:
+        return ops.cast(value, dtype)
+
+    # Shapes
+
+    reshape = staticmethod(ops.reshape)
+    stack = staticmethod(ops.stack)
+    unstack = staticmethod(ops.unstack)
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        """All the elements in one new vector."""
+        flat = [self.reshape(x, (math.prod(x.shape),)) for x in tensors]
+        return ops.concatenate(flat)
+
+    def dense(self, gradient: Any, shape: Sequence[int]) -> Tensor:
+        return gradient
+
+    # Arithmetic
+
+    sqrt = staticmethod(ops.sqrt)
+    rsqrt = staticmethod(ops.rsqrt)
+    at_least = staticmethod(ops.maximum)
+    matmul = staticmethod(ops.matmul)
+    eigh = staticmethod(ops.eigh)
+
+    def add_scaled(self, total: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+        """total + scale·x. Consumes `total`."""
+        return total + scale * x
+
+    def add_product(self, total: Tensor, x: Tensor, y: Tensor, scale: Tensor = None) -> Tensor:
+        """total + scale·x·y. Consumes `total`."""
+        return total + (x * y if scale is None else scale * (x * y))
+
+    def add_quotient(self, total: Tensor, x: Tensor, y: Tensor, scale: Tensor) -> Tensor:
+        """total + scale·x/y. Consumes `total`."""
+        return total + scale * (x / y)
+
+    def blend(self, average: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """Move `average` the fraction `weight` of the way to x. Consumes `average`."""
+        return average + weight * (x - average)
+
+    def norm(self, x: Tensor, axis: tuple[int, ...] | None = None) -> Tensor:
+        """The Euclidean norm, for entries up to about 1e23 in float32."""
+        # The factor moves the squares' range up, at the price of norms below about 1e-11.
+        return self.sqrt(ops.sum(ops.square(x * 2.0**-24), axis)) * 2.0**24
+
+    def exact_matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        """`matmul` without the reduced precision that GPUs default to."""
+        return self.matmul(x, y)
+
+    def prefers_newton(self) -> bool:
+        """Whether roots are faster here by matrix products than by `eigh`."""
+        return False

@@ -1,0 +1,84 @@
+"""JAX: the step becomes a pure function of all variables, under `jit`."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax import numpy as jnp
+
+from keras_lrr.optimizers._backend import base
+from keras_lrr.optimizers._backend.base import StepFunction, Tensor, Variable
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.astype("float32") if x.dtype in (jnp.float16, jnp.bfloat16) else x
+
+
+class Memory(base.Memory):
+    def __init__(self, variables: list[Variable], values: list[Tensor]) -> None:
+        self.values = dict(zip(map(id, variables), values, strict=True))
+
+    def __getitem__(self, variable: Variable) -> Tensor:
+        return _widen(self.values[id(variable)])
+
+    def __setitem__(self, variable: Variable, value: Tensor) -> None:
+        self.values[id(variable)] = value.astype(self.values[id(variable)].dtype)
+
+    def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
+        outside, keys = self.values, [id(variable) for variable in writes]
+
+        def once(carry: tuple[Tensor, list[Tensor]]) -> tuple[Tensor, list[Tensor]]:
+            self.values = outside | dict(zip(keys, carry[1], strict=True))
+            action()
+            return jnp.array(False), [self.values[key] for key in keys]
+
+        # A loop of no or one turn works in place; `cond` copies through the untaken branch.
+        start = (condition, [outside[key] for key in keys])
+        _, values = jax.lax.while_loop(lambda carry: carry[0], once, start)
+        self.values = outside | dict(zip(keys, values, strict=True))
+
+    def scatter(self, variables: list[Variable], flat: Tensor) -> None:
+        ends = list(itertools.accumulate(math.prod(variable.shape) for variable in variables))
+        for variable, piece in zip(variables, jnp.split(flat, ends[:-1]), strict=True):
+            self[variable] = piece.reshape(variable.shape)
+
+
+class Backend(base.Backend):
+    scalars = jnp
+    reshape = staticmethod(jnp.reshape)
+    stack = staticmethod(jnp.stack)
+    unstack = staticmethod(jnp.unstack)
+    sqrt = staticmethod(jax.lax.sqrt)
+    rsqrt = staticmethod(jax.lax.rsqrt)
+    matmul = staticmethod(jnp.matmul)
+    exact_matmul = staticmethod(functools.partial(jnp.matmul, precision="highest"))
+    eigh = staticmethod(functools.partial(jnp.linalg.eigh, symmetrize_input=False))
+
+    def run(
+        self,
+        step: StepFunction,
+        variables: list[Variable],
+        arguments: tuple[list[Any], Tensor, Tensor],
+        compiled: dict[Hashable, Any],
+        key: Hashable,
+    ) -> None:
+        def pure(values: list[Tensor], gradients: list[Any], *scalars: Tensor) -> list[Tensor]:
+            memory = Memory(variables, values)
+            dense = [g.todense() if hasattr(g, "todense") else g for g in gradients]
+            step(memory, [_widen(g) for g in dense], *scalars)
+            return list(memory.values.values())
+
+        if key not in compiled:
+            compiled[key] = jax.jit(pure, inline=True)
+        values = compiled[key]([variable.value for variable in variables], *arguments)
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        return jax.lax.concatenate([x.ravel() for x in tensors], 0)
+
+
+backend = Backend()

@@ -1,0 +1,114 @@
+"""Torch: the step runs eagerly and in place."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from keras_lrr.optimizers._backend import base
+from keras_lrr.optimizers._backend.base import Function, StepFunction, Tensor, Variable
+
+# A rule is several kernels. On pieces of this many elements, all but the first find their
+# input in the CPU's cache, so the rule is still one pass over memory.
+_PIECE = 2**18
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in _HALF else x
+
+
+class Memory(base.Memory):
+    def __getitem__(self, variable: Variable) -> Tensor:
+        value = variable.value
+        return _widen(value) if value.is_floating_point() else value.item()
+
+    def __setitem__(self, variable: Variable, value: Tensor) -> None:
+        target = variable.value
+        if isinstance(value, int):
+            target.fill_(value)
+        elif value is not target:
+            target.copy_(value)
+
+    def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
+        if condition:
+            action()
+
+    def update(self, rule: Callable[..., Any], variables: list[Variable], tensor: Tensor) -> None:
+        tensors = [tensor, *(variable.value for variable in variables)]
+        pieces: Any = [tensors]
+        if tensor.is_cpu and tensor.numel() > _PIECE and all(x.is_contiguous() for x in tensors):
+            pieces = zip(*(x.view(-1).split(_PIECE) for x in tensors), strict=True)
+        for piece, *targets in pieces:
+            for target, value in zip(targets, rule(piece, *map(_widen, targets)), strict=True):
+                if value is not target:
+                    target.copy_(value)
+
+    def scatter(self, variables: list[Variable], flat: Tensor) -> None:
+        targets = [variable.value for variable in variables]
+        torch._foreach_copy_(targets, torch._utils._unflatten_dense_tensors(flat, targets))
+
+
+class Backend(base.Backend):
+    scalars = np
+    reshape = staticmethod(torch.reshape)
+    unstack = staticmethod(torch.unbind)
+    sqrt = staticmethod(torch.sqrt)
+    rsqrt = staticmethod(torch.rsqrt)
+    at_least = staticmethod(torch.clamp_min)
+    matmul = staticmethod(torch.matmul)
+    eigh = staticmethod(torch.linalg.eigh)
+
+    def entry_point(self, function: Function) -> Function:
+        return torch.compiler.disable(torch.no_grad()(function))
+
+    def run(
+        self,
+        step: StepFunction,
+        variables: list[Variable],
+        arguments: tuple[list[Any], Tensor, Tensor],
+        compiled: dict[Hashable, Any],
+        key: Hashable,
+    ) -> None:
+        gradients, rate, decay = arguments
+        dense = [_widen(g.to_dense() if g.is_sparse else g) for g in gradients]
+        step(Memory(), dense, float(rate), decay)
+
+    def unshared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [torch.as_tensor(getattr(x, "value", x)).detach().clone() for x in tensors]
+
+    def scalar(self, value: Tensor, dtype: str) -> Tensor:
+        return float(value)
+
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        flat = torch._utils._flatten_dense_tensors(tensors)
+        return flat if len(tensors) > 1 else flat.clone()
+
+    def add_scaled(self, total: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+        if isinstance(scale, torch.Tensor):
+            return total.addcmul_(x, scale)
+        return total.add_(x, alpha=scale)
+
+    def add_product(self, total: Tensor, x: Tensor, y: Tensor, scale: Tensor = None) -> Tensor:
+        return total.addcmul_(x, y, value=1 if scale is None else scale)
+
+    def add_quotient(self, total: Tensor, x: Tensor, y: Tensor, scale: Tensor) -> Tensor:
+        return total.addcdiv_(x, y, value=scale)
+
+    def blend(self, average: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return average.lerp_(x, weight)
+
+    def norm(self, x: Tensor, axis: tuple[int, ...] | None = None) -> Tensor:
+        if x.is_cpu:
+            # Where looking at the result is free, rescale only after an overflow.
+            norm = torch.linalg.vector_norm(x, dim=axis)
+            if norm.max().item() < np.inf:
+                return norm
+        return torch.linalg.vector_norm(x * 2.0**-24, dim=axis) * 2.0**24
+
+
+backend = Backend()

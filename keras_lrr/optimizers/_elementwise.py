@@ -1,0 +1,128 @@
+"""State and updates for the variables that follow an element-wise rule.
+
+A step's time follows the number of tensors more than their size, so small variables share
+packed state. The constants and the order of creation are part of the saved format.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import keras
+
+from keras_lrr.optimizers._backend import Rows, Tensor, Variable, backend
+from keras_lrr.optimizers._keras import state_dtype
+from keras_lrr.optimizers._step import Rule, Step
+
+import os
+SMALL = int(os.environ.get("SMALL", 4096))
+PACK_MEMBERS = int(os.environ.get("MEMBERS", 64))
+
+RuleMaker = Callable[[Tensor, Tensor], Rule]
+
+
+class Pack(NamedTuple):
+    positions: list[int]
+    dtype: str
+    state: list[Variable]
+
+
+class Elementwise:
+    def __init__(
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        weights: dict[int, Variable],
+        slots: dict[str, float],
+    ) -> None:
+        initial = {name: keras.initializers.Constant(value) for name, value in slots.items()}
+        self.sizes = {i: math.prod(weight.shape) for i, weight in weights.items()}
+        self.large: list[Pack] = []
+        self.packs: list[Pack] = []
+        small: dict[str, list[int]] = {}
+        for i, weight in weights.items():
+            if self.sizes[i] <= SMALL:
+                small.setdefault(state_dtype(weight), []).append(i)
+                continue
+            state = [optimizer.add_variable_from_reference(weight, *s) for s in initial.items()]
+            self.large.append(Pack([i], state_dtype(weight), state))
+        for dtype, positions in small.items():
+            for start in range(0, len(positions), PACK_MEMBERS):
+                members = positions[start : start + PACK_MEMBERS]
+                shape = (sum(self.sizes[i] for i in members),)
+                state = [
+                    optimizer.add_variable(shape, value, dtype, name=f"{name}_{len(self.packs)}")
+                    for name, value in initial.items()
+                ]
+                self.packs.append(Pack(members, dtype, state))
+
+    def split_off_sparse(self, step: Step, allowed: bool) -> list[Pack]:
+        """The variables to update row by row. Every other gradient is made dense."""
+        sparse = [
+            pack
+            for pack in self.large
+            if allowed
+            and isinstance(step.gradients.get(pack.positions[0]), Rows)
+            and (step.decoupled or pack.positions[0] not in step.decaying)
+        ]
+        kept = {pack.positions[0] for pack in sparse}
+        step.densify([i for i in step.gradients if i not in kept])
+        return sparse
+
+    def update_rows(self, step: Step, make_rule: RuleMaker, sparse: list[Pack]) -> None:
+        for [i], dtype, state in sparse:
+            rule = make_rule(*step.scalars(dtype))
+            step.memory.update_rows(rule, [step.weights[i], *state], step.gradients[i])
+
+    def update(self, step: Step, make_rule: RuleMaker) -> None:
+        """Update the variables with dense gradients, and decay those with sparse ones."""
+
+        @functools.cache
+        def plain(dtype: str) -> tuple[Rule, Tensor]:
+            t, rate = step.scalars(dtype)
+            return make_rule(t, rate), rate
+
+        rules: dict[tuple[str, bool], Rule] = {}
+        for [i], dtype, state in self.large:
+            if (gradient := step.gradients.get(i)) is None:
+                continue
+            rule, rate = plain(dtype)
+            if isinstance(gradient, Rows):
+                if (strength := step.strength([i], dtype)) is not None:
+                    decay = step.with_decay(lambda _, w: (w,), strength, rate)
+                    step.memory.update(decay, [step.weights[i]], None)
+                continue
+            if (kind := (dtype, i in step.decaying)) not in rules:
+                rules[kind] = step.with_decay(rule, step.strength([i], dtype), rate)
+            step.memory.update(rules[kind], [step.weights[i], *state], gradient)
+        for pack in self.packs:
+            if present := [i for i in pack.positions if i in step.gradients]:
+                rule, rate = plain(pack.dtype)
+                rule = step.with_decay(rule, step.strength(present, pack.dtype), rate)
+                self._update_pack(step, rule, pack, present)
+
+    def _update_pack(self, step: Step, rule: Rule, pack: Pack, present: list[int]) -> None:
+        memory, weights = step.memory, [step.weights[i] for i in present]
+        gradient = backend.join([step.gradients[i] for i in present])
+        weight = backend.join([memory[variable] for variable in weights])
+        state = [memory[variable] for variable in pack.state]
+        if len(present) == len(pack.positions):
+            weight, *state = rule(gradient, weight, *state)
+        else:
+            parts = [self._split(x, pack.positions) for x in state]
+            taken = [backend.join([part[i] for i in present]) for part in parts]
+            weight, *taken = rule(gradient, weight, *taken)
+            state = [
+                backend.join(list((part | self._split(x, present)).values()))
+                for part, x in zip(parts, taken, strict=True)
+            ]
+        memory.scatter(weights, weight)
+        for variable, value in zip(pack.state, state, strict=True):
+            memory[variable] = value
+
+    def _split(self, flat: Tensor, positions: list[int]) -> dict[int, Tensor]:
+        parts, start = {}, 0
+        for i in positions:
+            parts[i] = flat[start : start + self.sizes[i]]
+            start += self.sizes[i]
+        return parts

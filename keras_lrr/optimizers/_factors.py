@@ -1,0 +1,153 @@
+"""Shampoo's factors and roots, and the products with them.
+
+Variables with the same matrix share state and are multiplied as one batch. The limit on a
+batch and the order of creation are part of the saved format.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_lrr.optimizers import _roots
+from keras_lrr.optimizers._backend import Memory, Tensor, Variable, backend
+from keras_lrr.optimizers._blocking import Side, as_blocks, as_matrix
+from keras_lrr.optimizers._keras import state_dtype
+
+#: The most weights in a batch, which bounds the temporary memory of a step.
+BATCH_WEIGHTS = 2**23
+# The most entries whose roots are taken in one call.
+_ROOT_ENTRIES = 2**24
+
+
+def _pad(x: Tensor, side: Side, axis: int) -> Tensor:
+    # Zeros leave an overhanging block's extra rows apart from its real ones.
+    widths = [(0, side.overhang if i == axis else 0) for i in range(3)]
+    return ops.pad(x, widths) if side.overhang else x
+
+
+def _to_blocks(x: Tensor, side: Side, axis: int) -> Tensor:
+    """Cut (batch, m, n) along `axis` into (batch · blocks, size, n) or (…, m, size)."""
+    batch, m, n = x.shape
+    x = _pad(x, side, axis)
+    if axis == 1:
+        return backend.reshape(x, (batch * side.count, side.size, n))
+    if side.count == 1:
+        return x
+    x = ops.swapaxes(backend.reshape(x, (batch, m, side.count, side.size)), 1, 2)
+    return backend.reshape(x, (batch * side.count, m, side.size))
+
+
+def _from_blocks(x: Tensor, side: Side, axis: int) -> Tensor:
+    blocks, m, n = x.shape
+    batch, padded = blocks // side.count, side.count * side.size
+    if axis == 1:
+        x = backend.reshape(x, (batch, padded, n))
+        return x[:, : side.length] if side.overhang else x
+    if side.count == 1:
+        return x
+    x = ops.swapaxes(backend.reshape(x, (batch, side.count, m, n)), 1, 2)
+    x = backend.reshape(x, (batch, m, padded))
+    return x[:, :, : side.length] if side.overhang else x
+
+
+class Factor(NamedTuple):
+    """L (axis 1) or R (axis 2) of a batch, with its root. Both are (blocks, size, size)."""
+
+    side: Side
+    axis: int
+    statistics: Variable
+    root: Variable
+
+    def accumulate(self, memory: Memory, g: Tensor) -> None:
+        if self.side.size == 1:
+            gram = backend.reshape(ops.sum(g * g, 3 - self.axis), self.statistics.shape)
+        else:
+            blocks = _to_blocks(g, self.side, self.axis)
+            pair = (blocks, ops.swapaxes(blocks, 1, 2))
+            gram = backend.exact_matmul(*(pair if self.axis == 1 else pair[::-1]))
+        memory[self.statistics] = backend.add_scaled(memory[self.statistics], gram, 1.0)
+
+    def precondition(self, memory: Memory, g: Tensor) -> Tensor:
+        root = memory[self.root]
+        if self.side.size == 1:
+            shape = (self.side.length, 1) if self.axis == 1 else (1, self.side.length)
+            return g * backend.reshape(root, (g.shape[0], *shape))
+        blocks = _to_blocks(g, self.side, self.axis)
+        product = backend.matmul(*((root, blocks) if self.axis == 1 else (blocks, root)))
+        return _from_blocks(product, self.side, self.axis)
+
+
+class Batch(NamedTuple):
+    positions: list[int]
+    matrix: tuple[int, int]
+    dtype: str
+    factors: list[Factor]
+
+
+def _scaled_identity(scale: float) -> Any:
+    return lambda shape, dtype: ops.tile(ops.eye(shape[1], dtype=dtype)[None], shape[:1] + (1, 1)) * scale
+
+
+class Factors:
+    def __init__(
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        matrices: dict[int, Variable],
+        block_size: int | None,
+        epsilon: float,
+    ) -> None:
+        alike: dict[Any, list[int]] = {}
+        for i, weight in matrices.items():
+            alike.setdefault((as_matrix(weight.shape), state_dtype(weight)), []).append(i)
+        self.batches: list[Batch] = []
+        for (matrix, dtype), positions in alike.items():
+            most = max(1, BATCH_WEIGHTS // math.prod(matrix))
+            for start in range(0, len(positions), most):
+                batch = Batch(positions[start : start + most], matrix, dtype, [])
+                for axis, name in ((1, "left"), (2, "right")):
+                    side = as_blocks(matrix[axis - 1], block_size)
+                    shape = (len(batch.positions) * side.count, side.size, side.size)
+                    state = [
+                        optimizer.add_variable(
+                            shape,
+                            _scaled_identity(scale),
+                            dtype,
+                            name=f"{name}_{kind}_{len(self.batches)}",
+                        )
+                        for kind, scale in (("statistics", epsilon), ("root", 1.0))
+                    ]
+                    batch.factors.append(Factor(side, axis, *state))
+                self.batches.append(batch)
+        self.factors = [factor for batch in self.batches for factor in batch.factors]
+
+    def refresh_roots(self, memory: Memory, epsilon: float) -> Tensor:
+        """Recompute every root, and return the number of blocks that failed."""
+        failures = []
+        for factors in self._by_size():
+            statistics = _concatenate([memory[factor.statistics] for factor in factors])
+            previous = _concatenate([memory[factor.root] for factor in factors])
+            roots, failed = _roots.refresh(statistics, previous, epsilon)
+            failures.append(ops.sum(ops.cast(failed, "int32")))
+            start = 0
+            for factor in factors:
+                memory[factor.root] = roots[start : start + factor.root.shape[0]]
+                start += factor.root.shape[0]
+        return sum(failures)
+
+    def _by_size(self) -> Iterator[list[Factor]]:
+        """Factors whose roots can be taken together: fewer calls to compile and to launch."""
+        waiting: dict[Any, list[Factor]] = {}
+        for factor in self.factors:
+            group = waiting.setdefault((factor.side.size, factor.root.dtype), [])
+            if group and sum(math.prod(f.root.shape) for f in [*group, factor]) > _ROOT_ENTRIES:
+                yield group[:]
+                group.clear()
+            group.append(factor)
+        yield from waiting.values()
+
+
+def _concatenate(tensors: list[Tensor]) -> Tensor:
+    return ops.concatenate(tensors) if len(tensors) > 1 else tensors[0]

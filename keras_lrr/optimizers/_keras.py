@@ -1,0 +1,150 @@
+"""Every use of Keras's private optimizer attributes, so that a new Keras breaks one file."""
+
+import inspect
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import keras
+
+from keras_lrr.optimizers._backend import Tensor, Variable, backend
+
+
+def state_dtype(variable: Variable) -> str:
+    """State and arithmetic are never half precision, where squares underflow."""
+    return "float64" if keras.backend.standardize_dtype(variable.dtype) == "float64" else "float32"
+
+
+def label(variable: Variable) -> str:
+    """The variable's path; a raw `tf.Variable` has only a name."""
+    return getattr(variable, "path", variable.name)
+
+
+def _mend_enclosing_loss_scaler() -> None:
+    """Make the `LossScaleOptimizer` that is building us, if any, look at every replica.
+
+    It looks at the first alone, so an overflow on another reaches the weights, and workers
+    that disagree wait for each other for ever. Only the wrapper can skip a step and lower the
+    scale, `compile` adds it unasked, and it gives the inner optimizer no reference to itself:
+    the call stack is the one place to find it. No other optimizer's wrapper is touched.
+    """
+    from keras_lrr.optimizers._backend.tensorflow import finite_on_all_replicas
+
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "build" else None
+        if isinstance(caller, keras.optimizers.LossScaleOptimizer):
+            caller.check_finite = backend.entry_point(finite_on_all_replicas)
+            return
+
+
+class KerasOptimizer(keras.optimizers.Optimizer):
+    """Keras's optimizer, with everything after its checks handed to `_apply` in one call."""
+
+    def _apply(self, gradients: list[Any], positions: tuple[int, ...]) -> None:
+        """Take one batch's gradients for the built variables at `positions`, and count it."""
+        raise NotImplementedError
+
+    def _build_state(self, variables: list[Variable]) -> None:
+        """Create the rule's own variables."""
+        raise NotImplementedError
+
+    def _check_variables(self, variables: list[Variable]) -> None:
+        """Raise, before anything is allocated, if `variables` cannot be trained."""
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        if keras.backend.backend() == "tensorflow":
+            _mend_enclosing_loss_scaler()
+        if self.built:
+            self._check_variables_are_known(variables)
+            return
+        variables = list(variables)
+        self._check_variables(variables)
+        super().build(variables)
+        self._build_state(variables)
+
+    def add_variable_from_reference(
+        self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
+    ) -> Variable:
+        return self.add_variable(
+            shape=reference_variable.shape,
+            initializer=initializer,
+            dtype=state_dtype(reference_variable),
+            name=f"{label(reference_variable)}_{name}".replace("/", "_").replace(":", "_"),
+            layout=getattr(reference_variable, "_layout", None),
+        )
+
+    @backend.entry_point
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        if len(grads) == 0:
+            return
+        if trainable_variables is not None:
+            variables = list(trainable_variables)
+        elif self.built:
+            variables = list(self._trainable_variables)
+        else:
+            return super().apply(grads)  # Raises Keras's own error.
+        if len(grads) != len(variables):
+            raise ValueError(
+                "`grads` needs one entry for each variable. "
+                f"Received: {len(grads)} gradients for {len(variables)} variables"
+            )
+        if not self.built:
+            self.build(variables)
+        grads, variables = self._filter_empty_gradients(grads, variables)
+        grads, variables = self._overwrite_variables_directly_with_gradients(grads, variables)
+        try:
+            positions = tuple(map(self._get_variable_index, variables))
+        except KeyError:
+            self._check_variables_are_known(variables)
+            raise
+        self._apply(grads, positions)
+        for variable in variables:
+            if variable.constraint is not None:
+                variable.assign(variable.constraint(variable))
+
+    def stateless_apply(
+        self, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        return super().stateless_apply(
+            backend.unshared(optimizer_variables), grads, backend.unshared(trainable_variables)
+        )
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        # Keras pairs by order, which fails once a layer is frozen, and does not cast.
+        if self.use_ema and self.built:
+            averages = self._averages()
+            for variable in var_list:
+                if (average := averages.get(self._get_variable_index(variable))) is not None:
+                    variable.assign(keras.ops.cast(average, variable.dtype))
+
+    def load_own_variables(self, store: Any) -> None:
+        # Keras skips the state of another set of variables when the count differs. Packed
+        # state can differ in shape alone, which would otherwise keep the model from opening.
+        if len(store.keys()) == len(self.variables):
+            for i, variable in enumerate(self.variables):
+                if tuple(store[str(i)].shape) != tuple(variable.shape):
+                    warnings.warn(
+                        f"Skipping variable loading for optimizer '{self.name}', because it was "
+                        "saved with other settings or another set of trainable variables.",
+                        stacklevel=2,
+                    )
+                    return
+        super().load_own_variables(store)
+
+    def _key(self, variable: Variable) -> Hashable:
+        return self._var_key(variable)
+
+    def _batch_counter(self) -> Variable:
+        return self._iterations
+
+    def _accumulators(self) -> list[Variable]:
+        return list(self._accumulated_gradients) if self.gradient_accumulation_steps else []
+
+    def _averages(self) -> dict[int, Variable]:
+        averages = self._model_variables_moving_average if self.use_ema else []
+        return {i: average for i, average in enumerate(averages) if average is not None}
+
+    def _follows_rule(self, variable: Variable) -> bool:
+        """False for the float8 scales, which Keras overwrites with their gradient."""
+        return not self._overwrite_variable_with_gradient(variable)

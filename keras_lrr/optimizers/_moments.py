@@ -1,0 +1,46 @@
+"""What the Adam family shares: two moving averages and their bias corrections."""
+
+import math
+from typing import Any
+
+from keras_lrr import _checks
+from keras_lrr.optimizers._backend import Tensor, backend
+from keras_lrr.optimizers._base import RuleOptimizer
+
+
+def correction(beta: float, t: Tensor) -> Tensor:
+    """1 − βᵗ, without the cancellation that costs float32 four digits at β = 0.999."""
+    return -backend.scalars.expm1(t * math.log(beta)) if beta else 1.0
+
+
+class MomentOptimizer(RuleOptimizer):
+    _arguments = ("beta_1", "beta_2", "epsilon")
+
+    def __init__(
+        self, learning_rate: Any, beta_1: float, beta_2: float, epsilon: float, **kwargs: Any
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.beta_1 = _checks.beta("beta_1", beta_1)
+        self.beta_2 = _checks.beta("beta_2", beta_2)
+        self.epsilon = _checks.epsilon("epsilon", epsilon)
+
+    def _slots(self) -> dict[str, float]:
+        return {"momentum": 0.0, "velocity": 0.0}
+
+    def _momentum(self, m: Tensor, g: Tensor) -> Tensor:
+        return backend.blend(m, g, 1 - self.beta_1)
+
+    def _velocity(self, v: Tensor, x: Tensor) -> Tensor:
+        v *= self.beta_2
+        return backend.add_product(v, x, x, 1 - self.beta_2)
+
+    def _descend(self, w: Tensor, m: Tensor, v: Tensor, size: Tensor, floor: Tensor) -> Tensor:
+        """w + size·m/(√v + floor)."""
+        denominator = backend.sqrt(v)
+        denominator += floor
+        return backend.add_quotient(w, m, denominator, size)
+
+    def _corrected(self, t: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+        """The size and floor for α·m̂/(√v̂ + ε), so that no tensor needs correcting."""
+        root = correction(self.beta_2, t) ** 0.5
+        return -rate * root / correction(self.beta_1, t), self.epsilon * root

@@ -1,0 +1,68 @@
+"""Inverse fourth roots of batches of symmetric matrices, shaped (blocks, size, size)."""
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_lrr.optimizers._backend import Tensor, backend
+
+_MATRIX = (1, 2)
+# An eigenvalue gains a factor of 2.44 a turn, so this spans all of float32's range.
+_MAX_TURNS = 100
+
+
+def _identity(like: Tensor) -> Tensor:
+    return ops.eye(like.shape[-1], dtype=keras.backend.standardize_dtype(like.dtype))
+
+
+def by_eigh(matrices: Tensor, floor: Tensor) -> Tensor:
+    """The roots, with eigenvalues raised to `floor`, shaped (blocks, 1, 1)."""
+    values, vectors = backend.eigh(matrices)
+    half = vectors * ops.maximum(values[:, None, :], floor) ** -0.125
+    return backend.exact_matmul(half, ops.swapaxes(half, 1, 2))
+
+
+def by_newton(matrices: Tensor) -> Tensor:
+    """The roots by the coupled Newton iteration (Guo and Higham, 2006): products alone.
+
+    X tends to the root while M = X⁴·A tends to the identity. Rounding can leave A with slightly
+    negative eigenvalues, along which M runs away, but only after every eigenvalue well above
+    the rounding has converged. A block stops there, with the rest resolved as well as by `eigh`.
+    """
+    identity, product = _identity(matrices), backend.exact_matmul
+    tolerance = 8 * float(np.finfo(keras.backend.standardize_dtype(matrices.dtype)).eps)
+
+    def distance(m: Tensor) -> Tensor:
+        return ops.sum(ops.square(m - identity), _MATRIX, keepdims=True)
+
+    def turn(x: Tensor, m: Tensor, error: Tensor, active: Tensor) -> tuple[Tensor, ...]:
+        factor = 1.25 * identity - 0.25 * m
+        square = product(factor, factor)
+        new_m = product(product(square, square), m)
+        new_error = distance(new_m)
+        accept = active & (new_error < error + 1)
+        x, m = ops.where(accept, product(x, factor), x), ops.where(accept, new_m, m)
+        return x, m, new_error, accept & (error > tolerance)
+
+    norm = ops.sqrt(ops.sum(ops.square(matrices), _MATRIX, keepdims=True))
+    start = (identity * norm**-0.25, matrices / norm, distance(matrices / norm), norm > 0)
+    return ops.while_loop(lambda *state: ops.any(state[3]), turn, start, _MAX_TURNS)[0]
+
+
+def refresh(statistics: Tensor, previous: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """New roots, and which blocks failed and so kept their `previous` one."""
+    usable = ops.all(ops.isfinite(statistics), _MATRIX, keepdims=True)
+    if statistics.shape[-1] == 1:
+        roots = ops.maximum(statistics, epsilon) ** -0.25
+    else:
+        # `eigh` raises or hangs on NaN, and overflows on large entries.
+        matrices = ops.where(usable, statistics, _identity(statistics))
+        largest = ops.max(ops.abs(matrices), _MATRIX, keepdims=True)
+        matrices = matrices / largest
+        if backend.prefers_newton():
+            roots = by_newton(matrices)
+        else:
+            roots = by_eigh(matrices, ops.maximum(epsilon / largest, 1e-37))
+        roots = roots * largest**-0.25
+    usable = usable & ops.all(ops.isfinite(roots), _MATRIX, keepdims=True)
+    return ops.where(usable, roots, previous), ops.logical_not(usable)

@@ -1,0 +1,209 @@
+"""ShampooW and Shampoo."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_lrr import _checks
+from keras_lrr.optimizers._backend import Tensor, Variable, backend
+from keras_lrr.optimizers._blocking import as_matrix
+from keras_lrr.optimizers._factors import Batch, Factors
+from keras_lrr.optimizers._keras import label, state_dtype
+from keras_lrr.optimizers._step import Step
+from keras_lrr.optimizers.adagradw import Rescheduled
+
+#: The most memory that factors and roots may take with `block_size=None`.
+WHOLE_FACTOR_LIMIT_GIB = 4
+
+
+@keras.saving.register_keras_serializable(package="keras_lrr")
+class ShampooW(Rescheduled):
+    """Shampoo with its built-in 1/√t decay undone, and with decoupled weight decay.
+
+    For a gradient seen as a matrix G, with L and R starting at epsilon·I:
+
+        on a statistics step:  L ← L + G·Gᵀ      R ← R + Gᵀ·G
+        on a root step:        L̂ ← L^(−1/4)      R̂ ← R^(−1/4)
+        W ← W − α·(√t · L̂·G·R̂ + λ·W)
+
+    Vectors and scalars follow `AdaGradW`. Start from ten times AdamW's rate, with a schedule.
+
+    >>> w = keras.Variable([[1.0, 0.0], [0.0, 1.0]])
+    >>> gradient = keras.ops.array([[30.0, 0.0], [0.0, 2.0]])
+    >>> ShampooW(0.5, weight_decay=0).apply([gradient], [w])
+    >>> [round(float(x), 3) for x in w.numpy().diagonal()]
+    [0.5, 0.5]
+
+    Args:
+        learning_rate: α: a number, a schedule or a callable.
+        weight_decay: λ, or None.
+        epsilon: The factors' starting diagonal, and the floor of their eigenvalues.
+        statistics_interval: Statistics steps are its multiples and all steps before it.
+        root_interval: Root steps are its multiples and the powers of two below it.
+        block_size: A longer side keeps only diagonal blocks of its factor, and a side beyond
+            8192 only the diagonal. None keeps every factor whole, up to 4 GiB in all.
+        max_update_ratio: Bounds the norm of an m × n update at this many times
+            √statistics_interval · (m·n)^(1/4), against stale roots. None turns the bound off.
+        reschedule: False drops √t.
+        decoupled: False adds λ·W to the gradient instead, after any clipping.
+        **kwargs: Keras's base arguments, such as `clipnorm` and `use_ema`.
+
+    Attributes:
+        failed_roots: Once built, a variable that counts the blocks whose root came out
+            non-finite. Such a block keeps the root that it had.
+
+    Reference: "Learning Rate Re-scheduling for AdaGrad", ICLR 2024 submission.
+    """
+
+    _arguments = (
+        "epsilon",
+        "statistics_interval",
+        "root_interval",
+        "block_size",
+        "max_update_ratio",
+        "reschedule",
+        "decoupled",
+    )
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-2,
+        weight_decay: float | None = 0.004,
+        epsilon: float = 1e-4,
+        statistics_interval: int = 10,
+        root_interval: int = 500,
+        block_size: int | None = 1152,
+        max_update_ratio: float | None = 2.0,
+        reschedule: bool = True,
+        decoupled: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            reschedule, decoupled, learning_rate=learning_rate, weight_decay=weight_decay, **kwargs
+        )
+        self.epsilon = _checks.epsilon("epsilon", epsilon)
+        self.statistics_interval = _checks.whole("statistics_interval", statistics_interval)
+        self.root_interval = _checks.whole("root_interval", root_interval)
+        self.block_size = None if block_size is None else _checks.whole("block_size", block_size)
+        if max_update_ratio is not None:
+            max_update_ratio = _checks.positive("max_update_ratio", max_update_ratio)
+        self.max_update_ratio = max_update_ratio
+
+    def _slots(self) -> dict[str, float]:
+        return {"squares": 1e-10}
+
+    def _check_variables(self, variables: list[Variable]) -> None:
+        def gib(variable: Variable) -> float:
+            entries = 2 * sum(side**2 for side in as_matrix(variable.shape) or ())
+            return entries * (8 if state_dtype(variable) == "float64" else 4) / 2**30
+
+        if self.block_size is None and (total := sum(map(gib, variables))) > WHOLE_FACTOR_LIMIT_GIB:
+            largest = max(variables, key=gib)
+            raise ValueError(
+                f"With `block_size=None` the factors and roots would take {total:.1f} GiB, "
+                f"{gib(largest):.1f} GiB of it for '{label(largest)}' of shape "
+                f"{tuple(largest.shape)}. The limit is {WHOLE_FACTOR_LIMIT_GIB} GiB: "
+                "pass a `block_size`, such as the default 1152."
+            )
+
+    def _claim(self, weights: dict[int, Variable]) -> dict[int, Variable]:
+        self.failed_roots = self.add_variable((), dtype="int", name="failed_roots")
+        matrices = {i: w for i, w in weights.items() if as_matrix(w.shape)}
+        self._factors = Factors(self, matrices, self.block_size, self.epsilon)
+        return {i: w for i, w in weights.items() if i not in matrices}
+
+    def _before_update(self, step: Step) -> None:
+        memory, t, factors = step.memory, step.t, self._factors.factors
+        if not factors:
+            return
+        statistics_due = (t < self.statistics_interval) | (t % self.statistics_interval == 0)
+        roots_due = ((t < self.root_interval) & (t & (t - 1) == 0)) | (t % self.root_interval == 0)
+        statistics = [factor.statistics for factor in factors]
+        roots = [self.failed_roots, *(factor.root for factor in factors)]
+
+        def gather_statistics() -> None:
+            for batch in self._batches(step):
+                gradient = self._gradient(step, batch)
+                for factor in batch.factors:
+                    factor.accumulate(memory, gradient)
+
+        def refresh_roots() -> None:
+            failures = self._factors.refresh_roots(memory, self.epsilon)
+            failures = ops.cast(failures, self.failed_roots.dtype)
+            memory[self.failed_roots] = memory[self.failed_roots] + failures
+
+        memory.when(statistics_due, gather_statistics, statistics)
+        memory.when(roots_due, refresh_roots, roots)
+
+    def _update_dense(self, step: Step) -> None:
+        super()._update_dense(step)
+        for batch in self._batches(step):
+            t, rate = step.scalars(batch.dtype)
+            update = self._gradient(step, batch)
+            for factor in batch.factors:
+                update = factor.precondition(step.memory, update)
+            gains = self._gains(update, batch, t)
+            for i, u, gain in zip(batch.positions, backend.unstack(update), gains, strict=True):
+                if i in step.gradients:
+                    self._descend(step, i, u, -rate * gain, rate, batch.dtype)
+
+    def _gains(self, update: Tensor, batch: Batch, t: Tensor) -> list[Tensor]:
+        """√t for each matrix of the batch, less where its update is over the bound."""
+        gain = self._gain(t)
+        if self.max_update_ratio is None:
+            return [gain] * len(batch.positions)
+        bound = self.max_update_ratio * self.statistics_interval**0.5
+        bound *= math.prod(batch.matrix) ** 0.25
+        # The bound is on √t·U, with or without rescheduling.
+        ratio = backend.norm(update, (1, 2)) * (t**0.5 / bound)
+        return backend.unstack(gain / backend.at_least(ratio, 1.0))
+
+    def _descend(
+        self, step: Step, i: int, update: Tensor, size: Tensor, rate: Tensor, dtype: str
+    ) -> None:
+        def rule(u: Tensor, w: Tensor) -> tuple[Tensor]:
+            return (backend.add_scaled(w, u, size),)
+
+        weight, strength = step.weights[i], step.strength([i], dtype) if self.decoupled else None
+        update = backend.reshape(update, weight.shape)
+        step.memory.update(step.with_decay(rule, strength, rate), [weight], update)
+
+    def _batches(self, step: Step) -> list[Batch]:
+        return [b for b in self._factors.batches if any(i in step.gradients for i in b.positions)]
+
+    def _gradient(self, step: Step, batch: Batch) -> Tensor:
+        """The batch's gradients as one (batch, m, n) tensor, with any coupled decay."""
+        matrices = []
+        for i in batch.positions:
+            if (g := step.gradients.get(i)) is None:
+                g = ops.zeros(batch.matrix, batch.dtype)
+            elif not self.decoupled and (strength := step.strength([i], batch.dtype)) is not None:
+                g = g + strength * step.memory[step.weights[i]]
+            matrices.append(backend.reshape(g, batch.matrix))
+        return backend.stack(matrices)
+
+
+@keras.saving.register_keras_serializable(package="keras_lrr")
+class Shampoo(ShampooW):
+    """`ShampooW` with `reschedule` and `decoupled` off by default: the paper's baseline."""
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-2,
+        weight_decay: float | None = 0.004,
+        epsilon: float = 1e-4,
+        statistics_interval: int = 10,
+        root_interval: int = 500,
+        block_size: int | None = 1152,
+        max_update_ratio: float | None = 2.0,
+        reschedule: bool = False,
+        decoupled: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        intervals = (statistics_interval, root_interval)
+        limits = (block_size, max_update_ratio)
+        super().__init__(
+            learning_rate, weight_decay, epsilon, *intervals, *limits, reschedule, decoupled, **kwargs
+        )
