@@ -1,0 +1,132 @@
+"""Where training runs: the one place in `experiments` that knows the backends apart."""
+
+import contextlib
+import json
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_lrr.experiments.errors import ExperimentError
+
+
+class Devices:
+    """One device in one process. Subclasses spread each batch over several.
+
+    Attributes:
+        names: The kind of each device in use, in all processes.
+        accelerated: Whether they are GPUs or TPUs.
+    """
+
+    processes = 1
+    process = 0
+
+    def __init__(self, names: list[str], accelerated: bool) -> None:
+        self.names, self.accelerated = names, accelerated
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the process that reads and writes the results folder."""
+        return self.process == 0
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Return the context in which to build and train a model."""
+        return contextlib.nullcontext()
+
+    def share(self, batch_size: int) -> slice:
+        """Return this process's rows of a global batch."""
+        size = batch_size // self.processes
+        return slice(self.process * size, (self.process + 1) * size)
+
+    def broadcast(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """Return the leading process's arrays. The others pass any of the same shape and type."""
+        return arrays
+
+    def broadcast_json(self, value: Any) -> Any:
+        """Return the leading process's value."""
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        [length] = self.broadcast([np.array(len(text), np.int32)])
+        [text] = self.broadcast([np.resize(text, int(length))])
+        return json.loads(text.astype(np.uint8).tobytes())
+
+
+class _TensorFlow(Devices):
+    def __init__(self, count: int | None) -> None:
+        import tensorflow as tf
+
+        gpus = tf.config.list_logical_devices("GPU")
+        used = _first(gpus or tf.config.list_logical_devices("CPU"), count, bool(gpus))
+        kind = "cpu"
+        if gpus:
+            details = tf.config.experimental.get_device_details(
+                tf.config.get_visible_devices("GPU")[0]
+            )
+            kind = details.get("device_name", "gpu")
+        super().__init__([kind] * len(used), bool(gpus))
+        self._strategy = tf.distribute.MirroredStrategy(used) if len(used) > 1 else None
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return self._strategy.scope() if self._strategy else super().scope()
+
+
+class _Jax(Devices):
+    def __init__(self, count: int | None) -> None:
+        import jax
+
+        self.processes, self.process = jax.process_count(), jax.process_index()
+        accelerated = jax.default_backend() != "cpu"
+        self._used = _first(jax.devices(), count, accelerated or self.processes > 1)
+        super().__init__([device.device_kind for device in self._used], accelerated)
+
+    def scope(self) -> AbstractContextManager[Any]:
+        if len(self._used) == 1:
+            return super().scope()
+        # Each process takes its own rows of every batch, so Keras must not split the data again.
+        return keras.distribution.DataParallel(devices=self._used, auto_shard_dataset=False).scope()
+
+    def broadcast(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        if self.processes == 1:
+            return arrays
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.broadcast_one_to_all(arrays)
+
+
+class _Torch(Devices):
+    def __init__(self, count: int | None) -> None:
+        import torch
+
+        if count not in (None, 1):
+            raise ExperimentError("--devices above 1 needs KERAS_BACKEND=tensorflow or jax.")
+        gpu = torch.cuda.is_available()
+        super().__init__([torch.cuda.get_device_name() if gpu else "cpu"], gpu)
+
+
+def _first(devices: list[Any], count: int | None, all_by_default: bool) -> list[Any]:
+    if count is None:
+        return devices if all_by_default else devices[:1]
+    if not 1 <= count <= len(devices):
+        raise ExperimentError(f"--devices must be from 1 to {len(devices)}. Received: {count}")
+    return devices[:count]
+
+
+def find(count: int | None = None) -> Devices:
+    """Return `count` devices of the current backend: by default every GPU, or else the CPU."""
+    kinds = {"tensorflow": _TensorFlow, "jax": _Jax, "torch": _Torch}
+    backend = keras.backend.backend()
+    if backend not in kinds:
+        raise ExperimentError(f"{backend} cannot train. Set KERAS_BACKEND to: {', '.join(kinds)}.")
+    return kinds[backend](count)
+
+
+def join(coordinator: str, processes: int, process: int) -> Devices:
+    """Wait for the other processes of a JAX job, and return the devices of them all."""
+    if keras.backend.backend() != "jax":
+        raise ExperimentError("Training across machines needs KERAS_BACKEND=jax.")
+    if not 0 <= process < processes:
+        raise ExperimentError(f"--process must be from 0 to {processes - 1}. Received: {process}")
+    if not coordinator.rpartition(":")[2].isdigit():
+        raise ExperimentError(f"--coordinator must be HOST:PORT. Received: {coordinator!r}")
+    keras.distribution.initialize(coordinator, processes, process)
+    return find()

@@ -1,0 +1,153 @@
+"""Runs as Markdown tables that also read well in a terminal."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from statistics import fmean, stdev
+
+from keras_lrr.experiments.methods import METHODS
+from keras_lrr.experiments.papers import Cell, Experiment
+from keras_lrr.experiments.recipe import Recipe
+from keras_lrr.experiments.records import Record
+
+Row = dict[str, str]
+
+
+def by_cell(records: Iterable[Record]) -> dict[str, list[Record]]:
+    """Group runs that differ only in their seed."""
+    cells: dict[str, list[Record]] = {}
+    for record in records:
+        cells.setdefault(record.cell, []).append(record)
+    return cells
+
+
+def comparison(records: Sequence[Record]) -> str:
+    """Return the table of `compare` and `train`, under a line with the settings in common."""
+    rows = []
+    for runs in by_cell(records).values():
+        recipe, done = runs[0].recipe, _finished(runs)
+        rows.append(
+            {
+                "Optimizer": METHODS[recipe.optimizer].label,
+                "Rate": _rate(recipe),
+                "Validation %": _spread([run.validation_accuracy for run in done], 2),
+                "Test accuracy %": _spread([run.test_accuracy for run in done], 2),
+                "Test loss": _spread([run.test_loss for run in done], 3),
+                "Seconds": _spread([run.seconds for run in done], 1),
+                "Runs": str(len(done)),
+                "Notes": "; ".join(_setbacks(runs)),
+            }
+        )
+    heading = f"{recipe.model} on {recipe.data}, epochs: {recipe.epochs}"
+    return f"{heading}\n\n{_markdown(rows, optional=('Validation %', 'Notes'))}"
+
+
+def reproduction(experiment: Experiment, records: Iterable[Record], *, whole: bool) -> str:
+    """Return measured figures beside published ones: the `whole` table, or only what has run."""
+    stored, rows = by_cell(records), []
+    for cell in experiment.cells:
+        runs = stored.get(cell.name, [])
+        if not (runs or whole):
+            continue
+        done = _finished(runs)
+        rows.append(
+            {
+                "Data": cell.recipe.data,
+                "Model": cell.recipe.model,
+                "Schedule": cell.recipe.schedule,
+                "Optimizer": cell.label,
+                "Validation %": _spread([run.validation_accuracy for run in done], 2),
+                "Test accuracy %": _spread([run.test_accuracy for run in done], 2),
+                "Paper %": " ± ".join(f"{figure:.2f}" for figure in cell.accuracy),
+                "Test loss": _spread([run.test_loss for run in done], 3),
+                "Paper loss": "" if cell.loss is None else f"{cell.loss:.3f}",
+                "Runs": f"{len(done)} of {experiment.repeats}" if runs else "",
+                "Notes": "; ".join(_departures(cell, runs[0]) + _setbacks(runs)) if runs else "",
+            }
+        )
+    table = _markdown(rows, optional=("Validation %", "Paper %", "Paper loss", "Notes"))
+    return f"{experiment.name}: {experiment.title}\n\n{table}"
+
+
+def recipes(cells: Iterable[Cell]) -> str:
+    """Return each cell's settings, with what the paper states apart from what we chose."""
+    rows = []
+    for cell in cells:
+        shown = {
+            name: f"{name}={value}"
+            for name, value in asdict(cell.recipe).items()
+            if name not in ("seed", *_unused(cell.recipe)) and value not in (None, {})
+        }
+        stated = [text for name, text in shown.items() if name in cell.stated]
+        chosen = [text for name, text in shown.items() if name not in cell.stated]
+        rows.append({"Cell": cell.name, "Stated": ", ".join(stated), "Chosen": ", ".join(chosen)})
+    return _markdown(rows)
+
+
+def plan(runs: Iterable[tuple[str, Recipe]]) -> str:
+    """Return what `--dry-run` lists."""
+    return _markdown(
+        [
+            {
+                "Run": f"{cell}-seed{recipe.seed}",
+                "Data": recipe.data,
+                "Epochs": str(recipe.epochs),
+                "Batch": str(recipe.batch_size),
+                "Schedule": recipe.schedule,
+                "Rate": _rate(recipe),
+                "Decay": f"{recipe.weight_decay:g}",
+            }
+            for cell, recipe in runs
+        ]
+    )
+
+
+def _unused(recipe: Recipe) -> tuple[str, ...]:
+    own_warmup = recipe.schedule == "warmup-cosine" and not recipe.warmup_epochs
+    return ("final_fraction",) * (recipe.schedule != "cosine") + ("warmup_epochs",) * own_warmup
+
+
+def _departures(cell: Cell, run: Record) -> list[str]:
+    """Say how a run differs from the recipe that stands for the paper."""
+    notes, epochs, size = [], run.recipe.epochs, run.dataset
+    if epochs != cell.recipe.epochs:
+        change = "shortened" if epochs < cell.recipe.epochs else "lengthened"
+        notes.append(f"{change}: {epochs} epochs, not {cell.recipe.epochs}")
+    actual = {key: size[key] for key in cell.size} | {"train": size["train"] + size["validation"]}
+    if actual != cell.size:
+        notes.append(f"other data: {run.recipe.data}")
+    expected = asdict(cell.recipe.override(epochs=epochs))
+    return notes + [
+        f"{name}={value}"
+        for name, value in asdict(run.recipe).items()
+        if name not in ("data", "precision", "seed") and value != expected[name]
+    ]
+
+
+def _setbacks(runs: Iterable[Record]) -> list[str]:
+    counts = Counter(run.status for run in runs if run.status != "finished")
+    return [f"{count} {status}" for status, count in counts.items()]
+
+
+def _finished(runs: Iterable[Record]) -> list[Record]:
+    return [run for run in runs if run.status == "finished"]
+
+
+def _rate(recipe: Recipe) -> str:
+    peak = f" to {recipe.max_learning_rate:g}" if recipe.schedule == "warmup-cosine" else ""
+    return f"{recipe.learning_rate:g}{peak}"
+
+
+def _spread(values: Iterable[float | None], digits: int) -> str:
+    known = [value for value in values if value is not None]
+    figures = [fmean(known), stdev(known)] if len(known) > 1 else known
+    return " ± ".join(f"{figure:.{digits}f}" for figure in figures)
+
+
+def _markdown(rows: Sequence[Row], optional: Sequence[str] = ()) -> str:
+    """Align the rows, leaving out `optional` columns that are empty."""
+    names = [name for name in rows[0] if name not in optional or any(row[name] for row in rows)]
+    lines = [names, *([row[name].replace("|", r"\|") for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
