@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import keras
 
-from keras_lrr.models import densenet, mlp, resnet, vgg
+from keras_lrr.models import densenet, mlp, resnet, swin, vgg
 from keras_lrr.models._layers import Tensor
 
 __all__ = ["NAMES", "build"]
@@ -27,6 +27,8 @@ _NETWORKS = {
     "densenet121": _Network(densenet.logits, 8),
     "resnet18-imagenet": _Network(partial(resnet.logits, depth=18, imagenet=True), 1),
     "resnet50-imagenet": _Network(partial(resnet.logits, depth=50, imagenet=True), 1),
+    "swin-t": _Network(partial(swin.logits, width=96, depths=(2, 2, 6, 2), drop_path=0.2), 4),
+    "swin-b": _Network(partial(swin.logits, width=128, depths=(2, 2, 18, 2), drop_path=0.5), 4),
 }
 
 NAMES = tuple(_NETWORKS)

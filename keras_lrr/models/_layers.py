@@ -15,7 +15,7 @@ def conv(
     x: Tensor, filters: int, size: int, stride: int = 1, *, bias: bool = False, he: bool = False
 ) -> Tensor:
     """Convolve with symmetric padding. `he` selects torchvision's He-normal start."""
-    settings = _default_start(size * size * x.shape[-1])
+    settings = default_start(size * size * x.shape[-1])
     if he:
         settings["kernel_initializer"] = initializers.VarianceScaling(
             2.0, "fan_out", "untruncated_normal"
@@ -30,7 +30,7 @@ def conv(
 
 
 def dense(x: Tensor, units: int) -> Tensor:
-    return layers.Dense(units, **_default_start(x.shape[-1]))(x)
+    return layers.Dense(units, **default_start(x.shape[-1]))(x)
 
 
 def norm(x: Tensor) -> Tensor:
@@ -48,11 +48,11 @@ def average(x: Tensor) -> Tensor:
 def head(x: Tensor, classes: int, **start: Any) -> Tensor:
     """Return logits in at least float32: a half-precision softmax loses the small classes."""
     dtype = "float64" if keras.config.dtype_policy().compute_dtype == "float64" else "float32"
-    start = start or _default_start(x.shape[-1])
+    start = start or default_start(x.shape[-1])
     return layers.Dense(classes, dtype=dtype, name="logits", **start)(x)
 
 
-def _default_start(fan_in: int) -> dict[str, Any]:
+def default_start(fan_in: int) -> dict[str, Any]:
     bound = fan_in**-0.5
     return {
         "kernel_initializer": initializers.RandomUniform(-bound, bound),
