@@ -48,9 +48,13 @@ def npz(path: Path, image_size: int | None) -> Source:
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:
-    if not zipfile.is_zipfile(path):
+    try:
+        archive = np.load(path, allow_pickle=False, mmap_mode="r")
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        archive = None
+    if not isinstance(archive, np.lib.npyio.NpzFile):
         raise DataError(f"{path} is not an .npz file, or is cut short. {_ACCEPTED}")
-    with np.load(path, allow_pickle=False) as archive:
+    with archive:
         # scikit-learn's habit is a capital X.
         names = {name.lower(): name for name in archive.files}
         if missing := [key for key in _KEYS if key not in names]:

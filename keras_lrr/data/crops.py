@@ -26,7 +26,7 @@ def pad_crop_flip(images: np.ndarray, draws: np.ndarray) -> np.ndarray:
     inner[...] = rows
     mirror = np.arange(row).reshape(width, channels)[::-1].ravel()
     inner[flip] = rows[flip].take(mirror, axis=2)
-    windows = sliding_window_view(padded, (height, row), axis=(1, 2))  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, (height, row), axis=(1, 2))
     return windows[np.arange(count), top, left * channels].reshape(images.shape)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_lrr.data import arrays, labels
+from keras_lrr.data import arrays, folder, labels, tfds
 from keras_lrr.data.errors import DataError
 from keras_lrr.data.images import Images
 from keras_lrr.data.normalisation import Normalisation
@@ -47,13 +47,14 @@ def load(
             fifth of its images for one.
         validation: How many training images to hold out: a count, or a fraction below 1. The
             same images are held out on every call.
-        image_size: The side of the square that images are resized to. By default small images of
-            one size keep it, and others become at most 224 × 224.
+        image_size: The side of the square that images are resized to. By default arrays, and
+            small image files of one size, keep their size; other files become at most 224 × 224.
 
     Raises:
         DataError: The source is missing, malformed or too large for memory.
     """
-    if not (_is_whole(validation, 0) or (isinstance(validation, float) and 0 < validation < 1)):
+    fraction = isinstance(validation, float | np.floating) and 0 < validation < 1
+    if not (fraction or _is_whole(validation, 0)):
         raise DataError(
             "validation must be a count of images or a fraction below 1. "
             f"Received: validation={validation!r}"
@@ -74,13 +75,19 @@ def _is_whole(value: object, least: int) -> bool:
 def _open(source: str | os.PathLike[str], image_size: int | None) -> Source:
     if source == "digits":
         return arrays.digits(image_size)
-    path = Path(source).expanduser()
+    path, advice = Path(os.path.expanduser(source)), ""
     try:
         if path.is_file():
             return arrays.npz(path, image_size)
+        if path.is_dir() and str(source):
+            return folder.folder(path, image_size)
+        if isinstance(source, str) and tfds.could_name(source):
+            return tfds.prepared(source, image_size)
+    except tfds.UnknownName as error:
+        advice = f"{error} ".lstrip()
     except OSError as error:
         raise DataError(f"Cannot read {source}: {error}") from None
-    raise DataError(f"There is no file, folder or data set {str(source)!r}. {_ACCEPTED}")
+    raise DataError(f"There is no file, folder or data set {str(source)!r}. {advice}{_ACCEPTED}")
 
 
 def _assemble(source: Source, validation: float) -> Dataset:

@@ -20,7 +20,6 @@ Box = tuple[float, float, float, float]
 
 IMAGENET_SIDE = 224
 _IMAGENET_CROP = 224 / 256
-_LARGEST_CACHE = 2**31
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Images:
     def cached(self) -> "Images":
         """Return these images held in memory, or as they are if that would take too much."""
         size = self.count * int(np.prod(self.shape)) * self.dtype.itemsize
-        if size > min(_LARGEST_CACHE, memory.available() // 4):
+        if size > memory.cache_limit():
             return self
         return replace(self, cache=self.take(np.arange(self.count)))
 

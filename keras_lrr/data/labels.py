@@ -33,10 +33,10 @@ def require_one_form(train: np.ndarray, test: np.ndarray) -> None:
     if (train.dtype.kind in "US") != (test.dtype.kind in "US"):
         raise DataError("one of y_train and y_test has names, the other numbers. Use one form.")
     widths = [y.shape[1] for y in (train, test) if y.ndim == 2 and min(y.shape) > 1]
-    if len(widths) == 2 and widths[0] < widths[1]:
+    if len(widths) == 2 and widths[0] != widths[1]:
         raise DataError(
             f"y_train has {widths[0]} one-hot columns and y_test {widths[1]}, so a class is "
-            "missing from training. Every class needs a training example."
+            "missing from one of them. Encode both with the same columns."
         )
 
 

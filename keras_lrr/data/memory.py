@@ -14,7 +14,14 @@ def available() -> int:
     """Return the bytes that this process can still allocate."""
     free = psutil.virtual_memory().available
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    return free if limit == "max" else min(free, int(limit) - psutil.Process().memory_info().rss)
+    if limit == "max":
+        return free
+    return max(0, min(free, int(limit) - psutil.Process().memory_info().rss))
+
+
+def cache_limit() -> int:
+    """Return the most bytes worth spending to save work that can be done again."""
+    return min(2**31, available() // 4)
 
 
 def require(size: int, what: str, advice: str) -> None:

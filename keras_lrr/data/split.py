@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from keras_lrr.data import crops, memory
+from keras_lrr.data import crops, memory, mixing, rand_augment
 from keras_lrr.data.errors import DataError
-from keras_lrr.data.images import Images
+from keras_lrr.data.images import Images, in_threads
 from keras_lrr.data.normalisation import Normalisation
 
 AUGMENTATIONS = ("none", "pad-crop-flip", "random-resized-crop", "swin")
@@ -16,7 +16,8 @@ AUGMENTATIONS = ("none", "pad-crop-flip", "random-resized-crop", "swin")
 Batch = tuple[np.ndarray, np.ndarray]
 
 _VALUES_PER_CHUNK = 2**20
-_LARGEST_EPOCH = 2**31
+# Separate streams of random numbers for one image.
+_CROPPING, _MIXING = 1, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,7 @@ class Split:
     normalisation: Normalisation
     input_shape: tuple[int, ...]
     classes: int
+    _cache_limit: int = field(default_factory=memory.cache_limit, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -44,7 +46,7 @@ class Split:
     @property
     def in_memory(self) -> bool:
         """Whether the images are held in memory, and a whole epoch is small enough for `arrays`."""
-        return self.images.cache is not None and self._epoch_bytes <= _LARGEST_EPOCH
+        return self.images.cache is not None and self._epoch_bytes <= self._cache_limit
 
     @property
     def _epoch_bytes(self) -> int:
@@ -91,7 +93,20 @@ class _Epoch:
         self.rows, self.labels = split.rows[order], split.labels[order]
 
     def part(self, start: int, stop: int) -> Batch:
-        return self._standardised(start, stop), self.labels[start:stop]
+        if self.augmentation != "swin":
+            return self._standardised(start, stop), self.labels[start:stop]
+        # Each image is mixed with its neighbour in the epoch, who may be in another batch.
+        first, last = start - start % 2, min(stop + stop % 2, len(self.rows))
+        x = self._standardised(first, last)
+        y = np.zeros((len(x), self.split.classes), np.float32)
+        y[np.arange(len(x)), self.labels[first:last]] = 1
+
+        def finish(at: int) -> None:
+            rng = self._rng(self.rows[first + at], _MIXING)
+            mixing.erase_and_mix(x[at : at + 2], y[at : at + 2], rng)
+
+        list(in_threads(finish, range(0, len(x), 2)))
+        return x[start - first : stop - first], y[start - first : stop - first]
 
     def _standardised(self, start: int, stop: int) -> np.ndarray:
         images = self.split.images
@@ -113,7 +128,11 @@ class _Epoch:
         return images.transformed(rows, self._crop)
 
     def _crop(self, row: int, image: np.ndarray) -> np.ndarray:
-        return crops.random_resized_crop(image, self.split.images.shape, self._rng(row, 1))
+        rng, swin = self._rng(row, _CROPPING), self.augmentation == "swin"
+        image = crops.random_resized_crop(image, self.split.images.shape, rng, bicubic=swin)
+        if swin:
+            return rand_augment.rand_augment(image, self.split.normalisation.mean, rng)
+        return image
 
     def _rng(self, row: int, purpose: int) -> np.random.Generator:
         return np.random.default_rng((*self.key, row, purpose))
