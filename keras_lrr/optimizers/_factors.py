@@ -18,8 +18,6 @@ from keras_lrr.optimizers._keras import state_dtype
 
 #: The most weights in a batch, which bounds the temporary memory of a step.
 BATCH_WEIGHTS = 2**23
-# The most entries whose roots are taken in one call.
-_ROOT_ENTRIES = 2**24
 
 
 def _pad(x: Tensor, side: Side, axis: int) -> Tensor:
@@ -139,10 +137,12 @@ class Factors:
 
     def _by_size(self) -> Iterator[list[Factor]]:
         """Factors whose roots can be taken together: fewer calls to compile and to launch."""
+        # Joining them takes memory, which only a GPU repays on large blocks.
+        most = 2**20 if backend.on_cpu() else 2**24
         waiting: dict[Any, list[Factor]] = {}
         for factor in self.factors:
             group = waiting.setdefault((factor.side.size, factor.root.dtype), [])
-            if group and sum(math.prod(f.root.shape) for f in [*group, factor]) > _ROOT_ENTRIES:
+            if group and sum(math.prod(f.root.shape) for f in [*group, factor]) > most:
                 yield group[:]
                 group.clear()
             group.append(factor)

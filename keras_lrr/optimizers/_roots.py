@@ -1,5 +1,7 @@
 """Inverse fourth roots of batches of symmetric matrices, shaped (blocks, size, size)."""
 
+import functools
+
 import keras
 import numpy as np
 from keras import ops
@@ -51,6 +53,10 @@ def by_newton(matrices: Tensor) -> Tensor:
 
 def refresh(statistics: Tensor, previous: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """New roots, and which blocks failed and so kept their `previous` one."""
+    return backend.each_block(functools.partial(_refresh, epsilon=epsilon), statistics, previous)
+
+
+def _refresh(statistics: Tensor, previous: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     usable = ops.all(ops.isfinite(statistics), _MATRIX, keepdims=True)
     if statistics.shape[-1] == 1:
         roots = ops.maximum(statistics, epsilon) ** -0.25

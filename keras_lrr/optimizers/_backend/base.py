@@ -143,6 +143,23 @@ class Backend:
         """`matmul` without the reduced precision that GPUs default to."""
         return self.matmul(x, y)
 
+    def on_cpu(self) -> bool:
+        return True
+
+    def each_block(self, function: Callable[..., Any], *batches: Tensor) -> Any:
+        """`function(*batches)`, one block at a time where that costs no speed: it saves memory."""
+        if not self.on_cpu() or batches[0].shape[0] == 1 or not self._worth_a_turn(batches[0]):
+            return function(*batches)
+        results = self._loop(lambda blocks: function(*blocks), [x[:, None] for x in batches])
+        return [x[:, 0] for x in results]
+
+    def _worth_a_turn(self, batch: Tensor) -> bool:
+        return bool(batch.shape[-1] >= 256)
+
+    def _loop(self, function: Callable[..., Any], batches: list[Tensor]) -> Any:
+        results = [function(blocks) for blocks in zip(*batches, strict=True)]
+        return [self.stack(column) for column in zip(*results, strict=True)]
+
     def prefers_newton(self) -> bool:
         """Whether roots are faster here by matrix products than by `eigh`."""
         return False

@@ -77,6 +77,17 @@ class Backend(base.Backend):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
+    def on_cpu(self) -> bool:
+        return jax.default_backend() == "cpu"
+
+    def _worth_a_turn(self, batch: Tensor) -> bool:
+        # A batched LAPACK call waits for XLA's own threads, so as many such calls as there are
+        # threads wait for ever. A single matrix stays on the calling thread.
+        return bool(batch.shape[-1] > 1)
+
+    def _loop(self, function: Callable[..., Any], batches: list[Tensor]) -> Any:
+        return jax.lax.map(function, batches)
+
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         return jax.lax.concatenate([x.ravel() for x in tensors], 0)
 

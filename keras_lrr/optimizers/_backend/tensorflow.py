@@ -139,8 +139,15 @@ class Backend(base.Backend):
             gradient = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, shape[0])
         return gradient if gradient.shape.is_fully_defined() else tf.ensure_shape(gradient, shape)
 
+    def on_cpu(self) -> bool:
+        return not tf.config.list_logical_devices("GPU")
+
+    def _loop(self, function: Callable[..., Any], batches: list[Tensor]) -> Any:
+        types = (batches[0].dtype, tf.bool)
+        return tf.map_fn(function, batches, fn_output_signature=types, parallel_iterations=1)
+
     def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        if tf.config.list_logical_devices("GPU"):
+        if not self.on_cpu():
             return tf.linalg.eigh(x)
         # TensorFlow's CPU kernel is several times slower than NumPy's LAPACK.
         values, vectors = tf.numpy_function(np.linalg.eigh, [x], [x.dtype] * 2, stateful=False)

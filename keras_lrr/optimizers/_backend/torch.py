@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import torch
 
@@ -80,6 +81,9 @@ class Backend(base.Backend):
 
     def scalar(self, value: Tensor, dtype: str) -> Tensor:
         return float(value)
+
+    def on_cpu(self) -> bool:
+        return keras.ops.zeros(()).is_cpu
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]

@@ -1,0 +1,1 @@
+"""Times one optimizer step against the peers: `python -m benchmarks.step --help`."""

@@ -1,0 +1,135 @@
+"""One process's share of the benchmark: one backend, one model, contenders interleaved."""
+
+import json
+import math
+import resource
+import statistics
+import sys
+from typing import Any
+
+import keras
+import psutil
+
+from benchmarks.step import contenders
+from benchmarks.step.contenders import BACKEND, SHAMPOO, Contender
+from benchmarks.step.workloads import WORKLOADS
+
+STATISTICS, ROOTS = SHAMPOO["statistics_interval"], SHAMPOO["root_interval"]
+
+
+def gpu_name() -> str | None:
+    if BACKEND == "jax":
+        import jax
+
+        return jax.devices()[0].device_kind if jax.default_backend() == "gpu" else None
+    if BACKEND == "torch":
+        import torch
+
+        return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    import tensorflow as tf
+
+    gpus = tf.config.list_physical_devices("GPU")
+    return tf.config.experimental.get_device_details(gpus[0])["device_name"] if gpus else None
+
+
+def mirrored(gpu: bool) -> Any:
+    import tensorflow as tf
+
+    if gpu:
+        return tf.distribute.MirroredStrategy()
+    [cpu] = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def interleave(entries: dict[str, Contender], rounds: int) -> dict[str, Any]:
+    """Seconds of each one's first step, and of its mean step in each round.
+
+    A round is a whole number of statistics intervals. A root step is timed apart and counted
+    once in every root interval.
+    """
+    results: dict[str, Any] = {}
+    steps = {}
+    for name, entry in entries.items():
+        entry.seek(ROOTS)
+        results[name] = {"first": entry.seconds(1), "steps": [], "root": 0.0}
+        # Twice, since outputs fed back as inputs can set off a second compilation.
+        interval = min(entry.seconds(1) for _ in range(2)) * STATISTICS / entry.group
+        steps[name] = STATISTICS * min(40, math.ceil(entry.round_seconds / interval))
+    for _ in range(rounds):
+        for name, entry in entries.items():
+            entry.seek(ROOTS)
+            results[name]["steps"].append(entry.seconds(steps[name]) / steps[name])
+    for name, entry in entries.items():
+        if entry.periodic:
+            extras = []
+            # A slow root step is long enough to be timed once.
+            while len(extras) < 3 and sum(extras) < 1:
+                entry.seek(2 * ROOTS - STATISTICS)
+                ordinary = STATISTICS * statistics.median(results[name]["steps"])
+                extras.append(max(0.0, entry.seconds(STATISTICS) - ordinary))
+            results[name]["root"] = root = min(extras)
+            results[name]["steps"] = [step + root / ROOTS for step in results[name]["steps"]]
+    return results
+
+
+def peak_bytes(gpu: bool) -> int:
+    if gpu and BACKEND == "jax":
+        import jax
+
+        return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    if gpu and BACKEND == "torch":
+        import torch
+
+        return torch.cuda.max_memory_allocated()
+    if gpu:
+        import tensorflow as tf
+
+        return tf.config.experimental.get_memory_info("GPU:0")["peak"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def memory(name: str, model: keras.Model, gpu: bool) -> dict[str, int]:
+    """Bytes of state, and the peak above the bare model during ordinary steps and a root step."""
+    before = peak_bytes(gpu) if gpu else psutil.Process().memory_info().rss
+    entry = contenders.Apply(name, model, None, gpu)
+    entry.seek(ROOTS)
+    entry.advance(STATISTICS)
+    steady = peak_bytes(gpu) - before
+    entry.seek(2 * ROOTS - 1)
+    entry.advance(1)
+    return {
+        "weights": 4 * sum(math.prod(w.shape) for w in model.trainable_weights),
+        "state": 4 * sum(math.prod(v.shape) for v in entry.optimizer.variables),
+        "steady": steady,
+        "root": peak_bytes(gpu) - before,
+    }
+
+
+def measure(job: dict[str, Any]) -> dict[str, Any]:
+    gpu = gpu_name()
+    strategy = mirrored(bool(gpu)) if job["setup"] == "mirrored" else None
+    workload = WORKLOADS[job["model"]]
+    record = job | {"device": gpu or "CPU", "keras": keras.__version__}
+    if job["kind"] == "memory":
+        [name] = job["names"]
+        return record | {"results": {name: memory(name, workload.build(), bool(gpu))}}
+    if job["kind"] == "fit":
+        keras.config.set_dtype_policy("mixed_bfloat16" if gpu else "float32")
+    model = workload.build()
+
+    def enter(name: str) -> Contender:
+        if job["kind"] == "fit":
+            return contenders.Fit(name, workload, strategy, bool(gpu))
+        if name in contenders.OPTIMIZERS:
+            return contenders.Apply(name, model, strategy, bool(gpu))
+        if name == "products":
+            return contenders.BareProducts(model, bool(gpu))
+        return contenders.TorchPeer(name, model, bool(gpu))
+
+    entries = {name: enter(name) for name in job["names"]}
+    return record | {"results": interleave(entries, job["rounds"])}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(json.loads(sys.argv[1]))))
