@@ -54,13 +54,13 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         archive = None
     if not isinstance(archive, np.lib.npyio.NpzFile):
         raise DataError(f"{path} is not an .npz file, or is cut short. {_ACCEPTED}")
-    with archive:
+    with archive, zipfile.ZipFile(path) as listing:
         # scikit-learn's habit is a capital X.
         names = {name.lower(): name for name in archive.files}
         if missing := [key for key in _KEYS if key not in names]:
             held = some(archive.files) or "nothing"
             raise DataError(f"{path} lacks {some(missing)}; it holds {held}. {_ACCEPTED}")
-        sizes = {i.filename.removesuffix(".npy"): i.file_size for i in archive.zip.infolist()}
+        sizes = {i.filename.removesuffix(".npy"): i.file_size for i in listing.infolist()}
         # Converting the pixels takes a second copy.
         size = 2 * sum(sizes[names[key]] for key in _KEYS)
         memory.require(size, str(path), "A folder of images is streamed, whatever its size.")

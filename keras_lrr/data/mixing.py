@@ -1,4 +1,4 @@
-"""The last steps of the Swin recipe, in place on standardised images: erasing, MixUp and CutMix.
+"""The Swin recipe after standardisation: label smoothing, erasing, MixUp and CutMix.
 
 Keras's MixUp and CutMix layers do the same arithmetic, and the tests compare with them. They are
 not used because their draws depend on the batch and the backend, and on torch they reseed the
@@ -12,8 +12,15 @@ import numpy as np
 Region = tuple[slice, slice]
 
 
+def smoothed(labels: np.ndarray, classes: int) -> np.ndarray:
+    """Return one-hot rows with a tenth of the probability spread over all classes."""
+    rows = np.full((len(labels), classes), 0.1 / classes, np.float32)
+    rows[np.arange(len(labels)), labels] += 0.9
+    return rows
+
+
 def erase_and_mix(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> None:
-    """Treat a pair of images with their one-hot labels. An image on its own is not mixed."""
+    """Treat a pair of images with their rows of labels. An image on its own is not mixed."""
     for image in x:
         if rng.random() < 0.25:
             erase(image, rng)

@@ -25,7 +25,7 @@ class Split:
     """Examples and their labels.
 
     Inputs come out as float32, standardised by the training split's statistics, and labels as
-    int32. With `augmentation="swin"` labels are float32 rows of probabilities.
+    int32. With `augmentation="swin"` labels are float32 rows of probabilities, already smoothed.
 
     With a `seed`, the order and the augmentation are a function of `(seed, epoch)` alone: not of
     the batch size, the backend or earlier calls. Without, the order is fixed and nothing is
@@ -98,8 +98,7 @@ class _Epoch:
         # Each image is mixed with its neighbour in the epoch, who may be in another batch.
         first, last = start - start % 2, min(stop + stop % 2, len(self.rows))
         x = self._standardised(first, last)
-        y = np.zeros((len(x), self.split.classes), np.float32)
-        y[np.arange(len(x)), self.labels[first:last]] = 1
+        y = mixing.smoothed(self.labels[first:last], self.split.classes)
 
         def finish(at: int) -> None:
             rng = self._rng(self.rows[first + at], _MIXING)

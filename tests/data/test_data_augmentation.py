@@ -130,7 +130,7 @@ def test_mixing_equals_keras_layers_given_the_same_draw(layer, rng):
     np.testing.assert_allclose(y, expected[1], atol=1e-6)
 
 
-def test_soft_labels_are_each_images_share(load_arrays, monkeypatch):
+def test_soft_labels_are_each_images_share_smoothed(load_arrays, monkeypatch):
     monkeypatch.setattr(rand_augment, "draw", lambda rng: [])
     monkeypatch.setattr(mixing, "erase", lambda image, rng: None)
     arrays = copies(np.zeros((16, 16, 3), np.uint8), 1000)
@@ -138,6 +138,7 @@ def test_soft_labels_are_each_images_share(load_arrays, monkeypatch):
     x, y = load_arrays(arrays).train.arrays(seed=0, augmentation="swin")
     assert (y.dtype, y.shape) == (np.float32, (1000, 2)) and y.min() >= 0
     np.testing.assert_allclose(y.sum(axis=1), 1, atol=1e-6)
-    np.testing.assert_allclose((x.mean(axis=(1, 2, 3)) + 1) / 2, y[:, 1], atol=1e-5)
-    mixed = x[(y > 1e-4).all(axis=1)]
+    white = (x.mean(axis=(1, 2, 3)) + 1) / 2
+    np.testing.assert_allclose(y[:, 1], 0.9 * white + 0.1 / 2, atol=1e-5)
+    mixed = x[np.abs(white - 0.5) < 0.499]
     assert (mixed.std(axis=(1, 2, 3)) > 1e-3).mean() == pytest.approx(0.5, abs=0.12)
