@@ -47,10 +47,11 @@ class Saver:
     """Writes a run's checkpoint and record in a thread.
 
     If the disk is slower than an epoch, a newer state replaces the one that is still waiting.
+    Of several processes only one `writes`, but all must give their devices the same work.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, writes: bool) -> None:
+        self._folder, self._enabled = folder, writes
         self._pool = ThreadPoolExecutor(1)
         self._writes: list[Future[None]] = []
 
@@ -61,7 +62,8 @@ class Saver:
             self._writes.pop(0).result()
         # Copies on the device are quick, and the next step may overwrite the originals.
         values = [keras.ops.copy(keras.ops.convert_to_tensor(v)) for v in variables(model)]
-        self._writes.append(self._pool.submit(self._write, values, copy.deepcopy(record)))
+        if self._enabled:
+            self._writes.append(self._pool.submit(self._write, values, copy.deepcopy(record)))
 
     def _write(self, values: list[Any], record: Record) -> None:
         # The record goes first, so that no checkpoint is ever without its settings.

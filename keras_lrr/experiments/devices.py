@@ -34,6 +34,9 @@ class Devices:
         """Return the context in which to build and train a model."""
         return contextlib.nullcontext()
 
+    def reseed(self, seed: int, epoch: int) -> None:
+        """Start an epoch's random numbers, where their state is not among a model's variables."""
+
     def share(self, batch_size: int) -> slice:
         """Return this process's rows of a global batch."""
         size = batch_size // self.processes
@@ -101,6 +104,12 @@ class _Torch(Devices):
             raise ExperimentError("--devices above 1 needs KERAS_BACKEND=tensorflow or jax.")
         gpu = torch.cuda.is_available()
         super().__init__([torch.cuda.get_device_name() if gpu else "cpu"], gpu)
+
+    def reseed(self, seed: int, epoch: int) -> None:
+        # Keras's dropout draws from torch's global generator.
+        import torch
+
+        torch.manual_seed(np.random.SeedSequence([seed, epoch]).generate_state(1).item())
 
 
 def _first(devices: list[Any], count: int | None, all_by_default: bool) -> list[Any]:

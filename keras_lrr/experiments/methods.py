@@ -35,6 +35,7 @@ def _adagrad(label: str, rate: float, reschedule: bool, decoupled: bool) -> Meth
 _ADAM = {"epsilon": 1e-8}
 _RMSPROP = {"rho": 0.99, "epsilon": 1e-16}
 
+# The first four rates, and _WUC_PEAK, were chosen on validation data: see docs/cli.md.
 METHODS = {
     "adamw": Method("AdamW", keras.optimizers.AdamW, 3e-3, 0.004, _ADAM),
     "adagradw": Method("AdaGradW", keras_lrr.AdaGradW, 3e-3, 0.004),
@@ -53,7 +54,7 @@ METHODS = {
     "radam": Method("RAdam", keras_lrr.RAdam, 1e-3),
     "adabelief": Method("AdaBelief", keras_lrr.AdaBelief, 1e-3),
 }
-_WUC_PEAK = 1e-2
+_WUC_PEAK = 3e-3
 
 
 def default_recipe(optimizer: str, **changes: Any) -> Recipe:

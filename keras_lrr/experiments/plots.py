@@ -28,7 +28,8 @@ def draw(path: Path, title: str, groups: Mapping[str, Sequence[Record]]) -> None
         _band(accuracy, epochs, _column(runs, "held_out_accuracy"), colour)
         _band(rate, *_rates(runs[0]), colour)
         seconds = _column(runs, "seconds")
-        time.barh(label, seconds.sum(1).mean(), color=colour)
+        time.barh(-index, seconds.sum(1).mean(), color=colour, alpha=0.6)
+        time.text(0, -index, f"  {label}", va="center")
         _band(gpu, seconds.cumsum(1).mean(0), _column(runs, "gpu_percent"), colour)
     loss.set(title="Training loss", xlabel="Epoch")
     held_loss.set(title=f"{held_out} loss", xlabel="Epoch")
@@ -38,8 +39,7 @@ def draw(path: Path, title: str, groups: Mapping[str, Sequence[Record]]) -> None
         if any((line.get_ydata() > 0).any() for line in axes.lines):
             axes.set_yscale("log")
     _zoom(accuracy)
-    time.set(title="Time", xlabel="Seconds")
-    time.invert_yaxis()
+    time.set(title="Time", xlabel="Seconds", yticks=[])
     gpu.set(title="GPU use, %", xlabel="Seconds", ylim=(0, 102))
     if not any(np.isfinite(line.get_ydata()).any() for line in gpu.lines):
         gpu.clear()

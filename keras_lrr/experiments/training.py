@@ -36,11 +36,12 @@ def train(
         if len(record.history) < recipe.epochs:
             _fit(model, record, dataset, devices, folder, progress)
         _conclude(model, record, dataset, devices)
-        if not devices.leads:
-            return
-        if record.study == "train" and record.status == "finished":
-            with files.replacing(folder / "model.keras") as draft:
-                model.save(draft)
+    if not devices.leads:
+        return
+    # Outside the devices' scope, where saving would wait for the other processes.
+    if record.study == "train" and record.status == "finished":
+        with files.replacing(folder / "model.keras") as draft:
+            model.save(draft)
     record.write(folder)
     (folder / checkpoint.FILE).unlink(missing_ok=True)
 
@@ -106,7 +107,7 @@ def _fit(
 ) -> None:
     recipe, done = record.recipe, len(record.history)
     with (
-        contextlib.closing(checkpoint.Saver(folder)) as saver,
+        contextlib.closing(checkpoint.Saver(folder, writes=devices.leads)) as saver,
         contextlib.closing(machine.GpuMeter(devices.accelerated)) as meter,
     ):
         model.fit(
@@ -117,7 +118,7 @@ def _fit(
             steps_per_epoch=record.steps_per_epoch,
             shuffle=False,
             verbose=0,
-            callbacks=[_Recorder(record, saver if devices.leads else None, meter, progress)],
+            callbacks=[_Recorder(record, devices, saver, meter, progress)],
         )
 
 
@@ -147,18 +148,23 @@ class _Recorder(keras.callbacks.Callback):
     def __init__(
         self,
         record: Record,
-        saver: checkpoint.Saver | None,
+        devices: Devices,
+        saver: checkpoint.Saver,
         meter: machine.GpuMeter,
         progress: Progress,
     ) -> None:
         super().__init__()
         self._record, self._saver, self._meter, self._progress = record, saver, meter, progress
+        self._devices = devices
         self._schedule = methods.build_schedule(record.recipe, record.steps_per_epoch)
         self._clock = time.perf_counter()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         # Not on_train_batch_end, whose logs would make each step wait for the device.
         record = self._record
+        if batch == 0:
+            # Not on_epoch_begin: after that, torch's loader draws a number when it starts.
+            self._devices.reseed(record.recipe.seed, len(record.history))
         self._progress.update(
             f"epoch {len(record.history) + 1}/{record.recipe.epochs}, "
             f"step {batch + 1}/{record.steps_per_epoch}",
@@ -185,8 +191,7 @@ class _Recorder(keras.callbacks.Callback):
         if loss is None:
             self.model.stop_training = True
             return
-        if self._saver:
-            self._saver.save(self.model, record)
+        self._saver.save(self.model, record)
         self._progress.update(
             f"epoch {epoch + 1}/{record.recipe.epochs}, loss {loss:.4f}, "
             f"held-out accuracy {held_out_accuracy}%, {self._clock - start:.2f} s"
