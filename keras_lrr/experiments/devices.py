@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -37,6 +38,9 @@ class Devices:
     def reseed(self, seed: int, epoch: int) -> None:
         """Start an epoch's random numbers, where their state is not among a model's variables."""
 
+    def unify(self, model: keras.Model) -> None:
+        """Give every replica the state that a checkpoint or a saved model holds."""
+
     def share(self, batch_size: int) -> slice:
         """Return this process's rows of a global batch."""
         size = batch_size // self.processes
@@ -46,12 +50,22 @@ class Devices:
         """Return the leading process's arrays. The others pass any of the same shape and type."""
         return arrays
 
-    def broadcast_json(self, value: Any) -> Any:
-        """Return the leading process's value."""
-        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    def ask_leader(self, action: Callable[[], Any]) -> Any:
+        """Call `action` in the leading process, and return its result, as JSON, in all of them.
+
+        If it is refused, all of them raise: the others would otherwise wait for the leader.
+        """
+        try:
+            reply = {"result": action() if self.leads else None}
+        except (ExperimentError, OSError) as error:
+            reply = {"error": str(error)}
+        text = np.frombuffer(json.dumps(reply).encode(), np.uint8)
         [length] = self.broadcast([np.array(len(text), np.int32)])
         [text] = self.broadcast([np.resize(text, int(length))])
-        return json.loads(text.astype(np.uint8).tobytes())
+        reply = json.loads(text.astype(np.uint8).tobytes())
+        if "error" in reply:
+            raise ExperimentError(reply["error"])
+        return reply["result"]
 
 
 class _TensorFlow(Devices):
@@ -67,10 +81,18 @@ class _TensorFlow(Devices):
             )
             kind = details.get("device_name", "gpu")
         super().__init__([kind] * len(used), bool(gpus))
-        self._strategy = tf.distribute.MirroredStrategy(used) if len(used) > 1 else None
+        # CPU devices share their memory, and collective operations on them would fix the number
+        # of replicas for the life of the process.
+        reduction = None if gpus else tf.distribute.ReductionToOneDevice()
+        self._strategy = tf.distribute.MirroredStrategy(used, reduction) if len(used) > 1 else None
 
     def scope(self) -> AbstractContextManager[Any]:
         return self._strategy.scope() if self._strategy else super().scope()
+
+    def unify(self, model: keras.Model) -> None:
+        # Each replica keeps batch-norm statistics of its own, and only the first's are saved.
+        for weight in model.non_trainable_weights if self._strategy else []:
+            weight.assign(keras.ops.convert_to_tensor(weight))
 
 
 class _Jax(Devices):

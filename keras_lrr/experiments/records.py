@@ -83,7 +83,8 @@ class Record:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Record":
         """Undo `dataclasses.asdict`."""
-        return cls(**dict(fields, recipe=Recipe(**fields["recipe"])))
+        fields = fields | {"recipe": Recipe(**fields["recipe"])}
+        return cls(**fields)
 
     def write(self, folder: Path) -> None:
         """Store the run. The status goes last, so it never claims more than the history holds."""

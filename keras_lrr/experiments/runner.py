@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import keras
 
@@ -35,8 +36,13 @@ def run(
         for (cell, recipe), dataset in zip(plan, datasets, strict=True)
     ]
     folder = Folder(out)
-    with folder.locked() if devices.leads else contextlib.nullcontext():
-        runs = _agreed(folder.admit(runs) if devices.leads else runs, devices)
+    with contextlib.ExitStack() as held:
+
+        def claim() -> list[dict[str, Any]]:
+            held.enter_context(folder.locked())
+            return list(map(asdict, folder.admit(runs)))
+
+        runs = _agreed(list(map(Record.from_dict, devices.ask_leader(claim))), runs)
         for number, (record, dataset) in enumerate(zip(runs, datasets, strict=True), 1):
             progress = Progress(f"[{number}/{len(runs)}] {record.name}")
             if record.status != "unfinished":
@@ -88,9 +94,8 @@ def _planned(
     return record
 
 
-def _agreed(runs: list[Record], devices: Devices) -> list[Record]:
+def _agreed(theirs: list[Record], runs: list[Record]) -> list[Record]:
     """Return the leading process's runs, which the others must have planned alike."""
-    theirs = list(map(Record.from_dict, devices.broadcast_json(list(map(asdict, runs)))))
     if [record.name for record in theirs] != [record.name for record in runs]:
         raise ExperimentError("Process 0 has other runs. Give every process the same command.")
     for leading, own in zip(theirs, runs, strict=True):

@@ -114,7 +114,7 @@ def _departures(cell: Cell, run: Record) -> list[str]:
         change = "shortened" if epochs < cell.recipe.epochs else "lengthened"
         notes.append(f"{change}: {epochs} epochs, not {cell.recipe.epochs}")
     actual = {key: size[key] for key in cell.size} | {"train": size["train"] + size["validation"]}
-    if actual != cell.size:
+    if actual != cell.size or run.recipe.data != cell.recipe.data:
         notes.append(f"other data: {run.recipe.data}")
     expected = asdict(cell.recipe.override(epochs=epochs))
     return notes + [

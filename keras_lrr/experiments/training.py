@@ -16,7 +16,7 @@ from keras_lrr.experiments import checkpoint, feed, files, machine, methods
 from keras_lrr.experiments.devices import Devices
 from keras_lrr.experiments.errors import ExperimentError
 from keras_lrr.experiments.progress import Progress
-from keras_lrr.experiments.records import Record
+from keras_lrr.experiments.records import Epoch, Record
 
 
 def train(
@@ -81,9 +81,13 @@ def _compiled_model(record: Record, dataset: Dataset, devices: Devices) -> keras
 
 
 def _resume(model: keras.Model, record: Record, devices: Devices, folder: Path) -> None:
-    started = devices.leads and record.history
-    history, values = checkpoint.load(folder, model) if started else ([], [])
-    record.history = devices.broadcast_json(history)
+    values: list[np.ndarray] = []
+
+    def load() -> list[Epoch]:
+        history, values[:] = checkpoint.load(folder, model) if record.history else ([], [])
+        return history
+
+    record.history = devices.ask_leader(load)
     if record.history:
         state = checkpoint.variables(model)
         values = devices.broadcast(values or [np.zeros(v.shape, v.dtype) for v in state])
@@ -170,6 +174,9 @@ class _Recorder(keras.callbacks.Callback):
             f"step {batch + 1}/{record.steps_per_epoch}",
             patience=10,
         )
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._devices.unify(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         record, start, self._clock = self._record, self._clock, time.perf_counter()

@@ -132,7 +132,7 @@ def test_a_full_run_on_the_papers_data_has_no_note(old, monkeypatch):
     monkeypatch.setattr(plots, "draw", lambda *_: None)
     record = records.read(old / "runs/mnist-mlp-adam-seed0")
     sizes = {"input_shape": [28, 28, 1], "train": 55000, "validation": 5000, "test": 10000}
-    recipe = record.recipe.override(epochs=100, validation=5000)
+    recipe = record.recipe.override(data="mnist", epochs=100, validation=5000)
     full = old / "full"
     replace(record, recipe=recipe, dataset=record.dataset | sizes).write(
         full / "runs" / record.name

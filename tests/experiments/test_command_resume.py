@@ -71,6 +71,16 @@ def test_an_interrupted_run_resumes_exactly(command, tmp_path, monkeypatch, caps
     assert not (only_run(broken) / checkpoint.FILE).exists()
 
 
+@pytest.mark.backend("tensorflow", "jax")
+def test_a_run_on_two_devices_resumes_exactly(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "build", small_model)
+    command += ["--optimizer", "sgd", "--epochs", 2, "--devices", 2]
+    assert run(*command, "--out", tmp_path / "whole") == 0
+    interrupt_after(monkeypatch, 1, [*command, "--out", tmp_path / "broken"])
+    assert run(*command, "--out", tmp_path / "broken") == 0
+    assert_same(tmp_path / "whole", tmp_path / "broken")
+
+
 @pytest.mark.backend("jax")
 def test_a_process_killed_while_it_writes_resumes_exactly(command, tmp_path, capsys):
     command += ["--optimizer", "wuc-adam", "--epochs", 12]
