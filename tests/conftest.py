@@ -7,6 +7,18 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 BACKEND = os.environ["KERAS_BACKEND"]
 
+# Three logical CPU devices stand in for several GPUs. Both must be set before first use.
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
+    )
+elif BACKEND == "jax":
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 3)
+
 
 def pytest_collection_modifyitems(config, items):
     """Deselect tests marked for other backends, so that a skip always means something."""

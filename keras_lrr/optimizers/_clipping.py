@@ -37,5 +37,5 @@ def clip(
         total = backend.norm(backend.stack([ops.cast(norm, widest) for norm in norms]))
         return [_shrink(g, total, global_clipnorm) for g in gradients]
     if clipvalue:
-        return [on_values(lambda x: ops.clip(x, -clipvalue, clipvalue), g) for g in gradients]
+        return [on_values(lambda x: backend.xp.clip(x, -clipvalue, clipvalue), g) for g in gradients]
     return gradients

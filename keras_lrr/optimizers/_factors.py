@@ -16,14 +16,18 @@ from keras_lrr.optimizers._backend import Memory, Tensor, Variable, backend
 from keras_lrr.optimizers._blocking import Side, as_blocks, as_matrix
 from keras_lrr.optimizers._keras import state_dtype
 
+xp = backend.xp
+
 #: The most weights in a batch, which bounds the temporary memory of a step.
 BATCH_WEIGHTS = 2**23
 
 
 def _pad(x: Tensor, side: Side, axis: int) -> Tensor:
     # Zeros leave an overhanging block's extra rows apart from its real ones.
-    widths = [(0, side.overhang if i == axis else 0) for i in range(3)]
-    return ops.pad(x, widths) if side.overhang else x
+    if not side.overhang:
+        return x
+    extra = x[:, : side.overhang] if axis == 1 else x[:, :, : side.overhang]
+    return xp.concatenate([x, xp.zeros_like(extra)], axis)
 
 
 def _to_blocks(x: Tensor, side: Side, axis: int) -> Tensor:
@@ -34,7 +38,7 @@ def _to_blocks(x: Tensor, side: Side, axis: int) -> Tensor:
         return backend.reshape(x, (batch * side.count, side.size, n))
     if side.count == 1:
         return x
-    x = ops.swapaxes(backend.reshape(x, (batch, m, side.count, side.size)), 1, 2)
+    x = xp.swapaxes(backend.reshape(x, (batch, m, side.count, side.size)), 1, 2)
     return backend.reshape(x, (batch * side.count, m, side.size))
 
 
@@ -46,7 +50,7 @@ def _from_blocks(x: Tensor, side: Side, axis: int) -> Tensor:
         return x[:, : side.length] if side.overhang else x
     if side.count == 1:
         return x
-    x = ops.swapaxes(backend.reshape(x, (batch, side.count, m, n)), 1, 2)
+    x = xp.swapaxes(backend.reshape(x, (batch, side.count, m, n)), 1, 2)
     x = backend.reshape(x, (batch, m, padded))
     return x[:, :, : side.length] if side.overhang else x
 
@@ -61,10 +65,10 @@ class Factor(NamedTuple):
 
     def accumulate(self, memory: Memory, g: Tensor) -> None:
         if self.side.size == 1:
-            gram = backend.reshape(ops.sum(g * g, 3 - self.axis), self.statistics.shape)
+            gram = backend.reshape(xp.sum(g * g, 3 - self.axis), self.statistics.shape)
         else:
             blocks = _to_blocks(g, self.side, self.axis)
-            pair = (blocks, ops.swapaxes(blocks, 1, 2))
+            pair = (blocks, xp.swapaxes(blocks, 1, 2))
             gram = backend.exact_matmul(*(pair if self.axis == 1 else pair[::-1]))
         memory[self.statistics] = backend.add_scaled(memory[self.statistics], gram, 1.0)
 
@@ -86,7 +90,7 @@ class Batch(NamedTuple):
 
 
 def _scaled_identity(scale: float) -> Any:
-    return lambda shape, dtype: ops.tile(ops.eye(shape[1], dtype=dtype)[None], shape[:1] + (1, 1)) * scale
+    return lambda shape, dtype: ops.zeros(shape, dtype) + scale * ops.eye(shape[1], dtype=dtype)
 
 
 class Factors:
@@ -150,4 +154,4 @@ class Factors:
 
 
 def _concatenate(tensors: list[Tensor]) -> Tensor:
-    return ops.concatenate(tensors) if len(tensors) > 1 else tensors[0]
+    return xp.concatenate(tensors) if len(tensors) > 1 else tensors[0]

@@ -9,6 +9,9 @@ import keras
 
 from keras_lrr.optimizers._backend import Tensor, Variable, backend
 
+# A LossScaleOptimizer saves this many scalars ahead of the inner optimizer's variables.
+_SCALER_VARIABLES = 4
+
 
 def state_dtype(variable: Variable) -> str:
     """State and arithmetic are never half precision, where squares underflow."""
@@ -18,6 +21,32 @@ def state_dtype(variable: Variable) -> str:
 def label(variable: Variable) -> str:
     """The variable's path; a raw `tf.Variable` has only a name."""
     return getattr(variable, "path", variable.name)
+
+
+def _check_shape(gradient: Any, variable: Variable) -> None:
+    # Packing flattens, so a gradient of the wrong shape could pass unnoticed.
+    # On TensorFlow a shape may be partly unknown; it is then checked when the step runs.
+    shape = getattr(gradient, "shape", None)
+    if shape is None or shape == variable.shape:
+        return
+    if not (hasattr(shape, "is_compatible_with") and shape.is_compatible_with(variable.shape)):
+        raise ValueError(
+            f"The gradient of '{label(variable)}' must have its shape, {tuple(variable.shape)}. "
+            f"Received: shape={tuple(shape)}"
+        )
+
+
+class _Narrowed:
+    """A float32 average as `SwapEMAWeights` needs it on TensorFlow: in its variable's type."""
+
+    def __init__(self, average: Variable, dtype: Any) -> None:
+        self.average, self.dtype = average, dtype
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Tensor:
+        return keras.ops.cast(self.average, self.dtype)
+
+    def assign(self, value: Tensor) -> None:
+        self.average.assign(keras.ops.cast(keras.ops.convert_to_tensor(value), self.average.dtype))
 
 
 def _mend_enclosing_loss_scaler() -> None:
@@ -62,6 +91,10 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         self._check_variables(variables)
         super().build(variables)
         self._build_state(variables)
+        if keras.backend.backend() == "tensorflow":
+            for i, average in self._averages().items():
+                if average.dtype != variables[i].dtype:
+                    self._model_variables_moving_average[i] = _Narrowed(average, variables[i].dtype)
 
     def add_variable_from_reference(
         self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
@@ -98,6 +131,8 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         except KeyError:
             self._check_variables_are_known(variables)
             raise
+        for gradient, variable in zip(grads, variables, strict=True):
+            _check_shape(gradient, variable)
         self._apply(grads, positions)
         for variable in variables:
             if variable.constraint is not None:
@@ -116,20 +151,29 @@ class KerasOptimizer(keras.optimizers.Optimizer):
             averages = self._averages()
             for variable in var_list:
                 if (average := averages.get(self._get_variable_index(variable))) is not None:
-                    variable.assign(keras.ops.cast(average, variable.dtype))
+                    # A copy, since JAX's `fit` cannot donate one buffer twice.
+                    variable.assign(keras.ops.cast(average.value * 1, variable.dtype))
 
     def load_own_variables(self, store: Any) -> None:
-        # Keras skips the state of another set of variables when the count differs. Packed
-        # state can differ in shape alone, which would otherwise keep the model from opening.
-        if len(store.keys()) == len(self.variables):
-            for i, variable in enumerate(self.variables):
-                if tuple(store[str(i)].shape) != tuple(variable.shape):
-                    warnings.warn(
-                        f"Skipping variable loading for optimizer '{self.name}', because it was "
-                        "saved with other settings or another set of trainable variables.",
-                        stacklevel=2,
-                    )
-                    return
+        saved = [tuple(store[str(i)].shape) for i in range(len(store.keys()))]
+        wanted = [tuple(variable.shape) for variable in self.variables]
+        if saved == [()] * _SCALER_VARIABLES + wanted:
+            # Keras wraps us again only under the global policy, and else drops our state too.
+            warnings.warn(
+                f"Optimizer '{self.name}' was saved with loss scaling and will go on without. "
+                "To keep it, set the dtype policy 'mixed_float16' before loading.",
+                stacklevel=2,
+            )
+            store = {str(i): store[str(i + _SCALER_VARIABLES)] for i in range(len(wanted))}
+        elif saved != wanted and len(saved) == len(wanted):
+            # Keras skips the state of another set of variables when the count differs. Packed
+            # state can differ in shape alone, which would keep the model from opening.
+            warnings.warn(
+                f"Skipping variable loading for optimizer '{self.name}', because it was saved "
+                "with other settings or another set of trainable variables.",
+                stacklevel=2,
+            )
+            return
         super().load_own_variables(store)
 
     def _key(self, variable: Variable) -> Hashable:
@@ -143,7 +187,7 @@ class KerasOptimizer(keras.optimizers.Optimizer):
 
     def _averages(self) -> dict[int, Variable]:
         averages = self._model_variables_moving_average if self.use_ema else []
-        return {i: average for i, average in enumerate(averages) if average is not None}
+        return {i: getattr(a, "average", a) for i, a in enumerate(averages) if a is not None}
 
     def _follows_rule(self, variable: Variable) -> bool:
         """False for the float8 scales, which Keras overwrites with their gradient."""

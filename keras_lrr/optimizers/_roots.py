@@ -8,6 +8,8 @@ from keras import ops
 
 from keras_lrr.optimizers._backend import Tensor, backend
 
+xp = backend.xp
+
 _MATRIX = (1, 2)
 # An eigenvalue gains a factor of 2.44 a turn, so this spans all of float32's range.
 _MAX_TURNS = 100
@@ -20,8 +22,8 @@ def _identity(like: Tensor) -> Tensor:
 def by_eigh(matrices: Tensor, floor: Tensor) -> Tensor:
     """The roots, with eigenvalues raised to `floor`, shaped (blocks, 1, 1)."""
     values, vectors = backend.eigh(matrices)
-    half = vectors * ops.maximum(values[:, None, :], floor) ** -0.125
-    return backend.exact_matmul(half, ops.swapaxes(half, 1, 2))
+    half = vectors * backend.at_least(values[:, None, :], floor) ** -0.125
+    return backend.exact_matmul(half, xp.swapaxes(half, 1, 2))
 
 
 def by_newton(matrices: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ def by_newton(matrices: Tensor) -> Tensor:
     tolerance = 8 * float(np.finfo(keras.backend.standardize_dtype(matrices.dtype)).eps)
 
     def distance(m: Tensor) -> Tensor:
-        return ops.sum(ops.square(m - identity), _MATRIX, keepdims=True)
+        return xp.sum(xp.square(m - identity), _MATRIX, keepdims=True)
 
     def turn(x: Tensor, m: Tensor, error: Tensor, active: Tensor) -> tuple[Tensor, ...]:
         factor = 1.25 * identity - 0.25 * m
@@ -43,12 +45,12 @@ def by_newton(matrices: Tensor) -> Tensor:
         new_m = product(product(square, square), m)
         new_error = distance(new_m)
         accept = active & (new_error < error + 1)
-        x, m = ops.where(accept, product(x, factor), x), ops.where(accept, new_m, m)
+        x, m = xp.where(accept, product(x, factor), x), xp.where(accept, new_m, m)
         return x, m, new_error, accept & (error > tolerance)
 
-    norm = ops.sqrt(ops.sum(ops.square(matrices), _MATRIX, keepdims=True))
+    norm = xp.sqrt(xp.sum(xp.square(matrices), _MATRIX, keepdims=True))
     start = (identity * norm**-0.25, matrices / norm, distance(matrices / norm), norm > 0)
-    return ops.while_loop(lambda *state: ops.any(state[3]), turn, start, _MAX_TURNS)[0]
+    return ops.while_loop(lambda *state: xp.any(state[3]), turn, start, _MAX_TURNS)[0]
 
 
 def refresh(statistics: Tensor, previous: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -57,18 +59,18 @@ def refresh(statistics: Tensor, previous: Tensor, epsilon: float) -> tuple[Tenso
 
 
 def _refresh(statistics: Tensor, previous: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    usable = ops.all(ops.isfinite(statistics), _MATRIX, keepdims=True)
+    usable = xp.all(xp.isfinite(statistics), _MATRIX, keepdims=True)
     if statistics.shape[-1] == 1:
-        roots = ops.maximum(statistics, epsilon) ** -0.25
+        roots = backend.at_least(statistics, epsilon) ** -0.25
     else:
         # `eigh` raises or hangs on NaN, and overflows on large entries.
-        matrices = ops.where(usable, statistics, _identity(statistics))
-        largest = ops.max(ops.abs(matrices), _MATRIX, keepdims=True)
+        matrices = xp.where(usable, statistics, _identity(statistics))
+        largest = xp.amax(xp.abs(matrices), _MATRIX, keepdims=True)
         matrices = matrices / largest
         if backend.prefers_newton():
             roots = by_newton(matrices)
         else:
-            roots = by_eigh(matrices, ops.maximum(epsilon / largest, 1e-37))
+            roots = by_eigh(matrices, backend.at_least(epsilon / largest, 1e-37))
         roots = roots * largest**-0.25
-    usable = usable & ops.all(ops.isfinite(roots), _MATRIX, keepdims=True)
-    return ops.where(usable, roots, previous), ops.logical_not(usable)
+    usable = usable & xp.all(xp.isfinite(roots), _MATRIX, keepdims=True)
+    return xp.where(usable, roots, previous), xp.logical_not(usable)

@@ -45,7 +45,7 @@ class Step:
         if all(decays):
             return strength
         sizes = [int(np.prod(self.weights[i].shape)) for i in positions]
-        return strength * ops.convert_to_tensor(np.repeat(np.array(decays, dtype), sizes))
+        return strength * ops.convert_to_tensor(np.repeat(np.array(decays, dtype), sizes), dtype)
 
     def with_decay(self, rule: Rule, strength: Tensor | None, rate: Tensor) -> Rule:
         """`rule` with weight decay in the same pass."""

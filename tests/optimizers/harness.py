@@ -106,8 +106,8 @@ def assert_finite(variables):
         assert np.isfinite(array(variable)).all(), variable.path
 
 
-def small_model(dtype=None, tokens=False):
-    """A deterministic regression model. With `tokens` it starts with an unpacked embedding."""
+def small_model(optimizer, dtype=None, tokens=False, **compile_arguments):
+    """A compiled, deterministic regression model. With `tokens` it starts with an embedding."""
     seeded = {"kernel_initializer": keras.initializers.GlorotUniform(0), "dtype": dtype}
     layers = [keras.Input((6,))]
     if tokens:
@@ -118,7 +118,15 @@ def small_model(dtype=None, tokens=False):
             keras.layers.Flatten(dtype=dtype),
         ]
     layers += [keras.layers.Dense(7, "tanh", **seeded), keras.layers.Dense(2, **seeded)]
-    return keras.Sequential(layers)
+    model = keras.Sequential(layers)
+    model.dtype_policy = dtype or "float32"
+    model.compile(optimizer, "mse", **compile_arguments)
+    return model
+
+
+def snapshot(model):
+    """Copies of the weights and of all optimizer state."""
+    return [array(v) for v in model.weights + model.optimizer.variables]
 
 
 def small_data(rows=48, tokens=False):

@@ -62,7 +62,9 @@ StepFunction = Callable[[Memory, list[Any], Tensor, Tensor], None]
 
 
 class Backend:
-    #: Functions of scalars, under NumPy's names.
+    #: Functions of tensors and of scalars, under NumPy's names. `keras.ops` serves TensorFlow
+    #: alone, because on the other backends it turns float64 into float32.
+    xp: Any = ops
     scalars: Any = ops
 
     # Running a step
@@ -105,7 +107,7 @@ class Backend:
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         """All the elements in one new vector."""
         flat = [self.reshape(x, (math.prod(x.shape),)) for x in tensors]
-        return ops.concatenate(flat)
+        return self.xp.concatenate(flat)
 
     def dense(self, gradient: Any, shape: Sequence[int]) -> Tensor:
         return gradient
@@ -137,7 +139,7 @@ class Backend:
     def norm(self, x: Tensor, axis: tuple[int, ...] | None = None) -> Tensor:
         """The Euclidean norm, for entries up to about 1e23 in float32."""
         # The factor moves the squares' range up, at the price of norms below about 1e-11.
-        return self.sqrt(ops.sum(ops.square(x * 2.0**-24), axis)) * 2.0**24
+        return self.sqrt(self.xp.sum(self.xp.square(x * 2.0**-24), axis)) * 2.0**24
 
     def exact_matmul(self, x: Tensor, y: Tensor) -> Tensor:
         """`matmul` without the reduced precision that GPUs default to."""

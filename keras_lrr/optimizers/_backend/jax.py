@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -47,12 +47,13 @@ class Memory(base.Memory):
 
 
 class Backend(base.Backend):
-    scalars = jnp
+    xp = scalars = jnp
     reshape = staticmethod(jnp.reshape)
     stack = staticmethod(jnp.stack)
     unstack = staticmethod(jnp.unstack)
     sqrt = staticmethod(jax.lax.sqrt)
     rsqrt = staticmethod(jax.lax.rsqrt)
+    at_least = staticmethod(jnp.maximum)
     matmul = staticmethod(jnp.matmul)
     exact_matmul = staticmethod(functools.partial(jnp.matmul, precision="highest"))
     eigh = staticmethod(functools.partial(jnp.linalg.eigh, symmetrize_input=False))
@@ -88,8 +89,8 @@ class Backend(base.Backend):
     def _loop(self, function: Callable[..., Any], batches: list[Tensor]) -> Any:
         return jax.lax.map(function, batches)
 
-    def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        return jax.lax.concatenate([x.ravel() for x in tensors], 0)
+    def scalar(self, value: Tensor, dtype: str) -> Tensor:
+        return jnp.asarray(value, dtype)
 
 
 backend = Backend()

@@ -18,6 +18,12 @@ def _widen(x: Tensor) -> Tensor:
     return tf.cast(x, tf.float32)
 
 
+def _as_tensor(gradient: Any) -> Tensor:
+    if isinstance(gradient, tf.SparseTensor):
+        return tf.sparse.to_dense(gradient)
+    return gradient if isinstance(gradient, tf.IndexedSlices) else tf.convert_to_tensor(gradient)
+
+
 def _in_xla() -> bool:
     return bool(tf.__internal__.get_enclosing_xla_context())
 
@@ -41,6 +47,13 @@ def finite_on_all_replicas(gradients: Sequence[Any]) -> Tensor:
     finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in values])
     [overflows] = sum_over_replicas([tf.cast(~finite, tf.float32)])
     return overflows == 0
+
+
+def _copies_beside(anchor: tf.Variable, variables: list[Any]) -> list[tf.Variable]:
+    """Of each mirrored variable, the copy on the replica where `anchor` is the first's copy."""
+    copies = [getattr(variable, "values", [variable]) for variable in variables]
+    replica = next((i for i, copy in enumerate(copies[0]) if copy is anchor), 0)
+    return [each[replica] for each in copies]
 
 
 class Memory(base.Memory):
@@ -100,12 +113,12 @@ class Backend(base.Backend):
         compiled: dict[Hashable, Any],
         key: Hashable,
     ) -> None:
-        def on_device(anchor: tf.Variable, copies: list[tf.Variable], *arguments: Any) -> None:
+        def on_device(anchor: tf.Variable, *arguments: Any) -> None:
             def traced(gradients: list[Any], *scalars: Tensor) -> None:
                 summed = [
                     _sum_repeats(g) if isinstance(g, tf.IndexedSlices) else g for g in gradients
                 ]
-                step(Memory(variables, copies), summed, *scalars)
+                step(Memory(variables, _copies_beside(anchor, shared)), summed, *scalars)
 
             if not tf.executing_eagerly():
                 return traced(*arguments)
@@ -115,15 +128,14 @@ class Backend(base.Backend):
             return compiled[key, id(anchor)](*arguments)
 
         gradients, rate, decay = arguments
-        gradients = [tf.sparse.to_dense(g) if type(g) is tf.SparseTensor else g for g in gradients]
-        gradients = sum_over_replicas([_widen(g) for g in gradients])
+        gradients = sum_over_replicas([_widen(_as_tensor(g)) for g in gradients])
         scalars = [tf.convert_to_tensor(x, dtype_hint=tf.float64) for x in (rate, decay)]
         shared = [v.value if isinstance(v, keras.Variable) else v for v in variables]
         if not tf.distribute.has_strategy():
-            return on_device(shared[0], shared, gradients, *scalars)
+            return on_device(shared[0], gradients, *scalars)
 
         def on_all_devices(strategy: tf.distribute.Strategy, *arguments: Any) -> None:
-            strategy.extended.update(shared[0], on_device, (shared, *arguments), group=False)
+            strategy.extended.update(shared[0], on_device, arguments, group=False)
 
         strategy = tf.distribute.get_strategy()
         if tf.distribute.in_cross_replica_context():

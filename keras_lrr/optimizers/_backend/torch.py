@@ -52,6 +52,7 @@ class Memory(base.Memory):
 
 
 class Backend(base.Backend):
+    xp = torch
     scalars = np
     reshape = staticmethod(torch.reshape)
     unstack = staticmethod(torch.unbind)
