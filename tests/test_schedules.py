@@ -23,7 +23,10 @@ pytestmark = pytest.mark.core
         (CosineAnnealing(1, 100), {0: 1, 50: 0.5005, 100: 1e-3, 10**6: 1e-3}),
         (CosineAnnealing(1, 110, 0, warmup_steps=10), {0: 0.1, 9: 1, 10: 1, 60: 0.5, 110: 0}),
         (CosineAnnealing(1, 4, 0.1, warmup_steps=4), {0: 0.25, 3: 1, 4: 0.1, 9: 0.1}),
-        (WarmupCosine(total_steps=100), {0: 2e-3, 4: 1e-2, 23: 1e-4, 42: 1e-2, 99: 1e-4, 500: 1e-4}),
+        (
+            WarmupCosine(total_steps=100),
+            {0: 2e-3, 4: 1e-2, 23: 1e-4, 42: 1e-2, 99: 1e-4, 500: 1e-4},
+        ),
         (WarmupCosine(total_steps=1), {0: 1e-2, 1: 1e-4}),
         (WarmupCosine(0, 1, warmup_steps=2, half_period_steps=4), {0: 0.5, 3: 0.5, 5: 0, 81: 1}),
     ],
@@ -34,7 +37,9 @@ def test_boundaries(schedule, rates):
     )
     for step, rate in rates.items():
         assert float(schedule(step)) == pytest.approx(rate, rel=1e-5, abs=1e-10), step
-        assert float(copy(keras.Variable(step, dtype="int", trainable=False))) == float(schedule(step))
+        assert float(copy(keras.Variable(step, dtype="int", trainable=False))) == float(
+            schedule(step)
+        )
 
 
 def test_against_keras():

@@ -16,7 +16,16 @@ SETUPS = ["tensorflow", "mirrored", "jax", "torch"]
 MODELS = ["mlp", "resnet18", "densenet121", "transformer", "embedding"]
 KERAS = ["AdamW", "AdaGradW", "ShampooW"]
 NAMES = {
-    "apply": [*KERAS, "Adam", "WuCAdam", "RAdam", "AdaBelief", "fused", "ScalableShampoo", "products"],
+    "apply": [
+        *KERAS,
+        "Adam",
+        "WuCAdam",
+        "RAdam",
+        "AdaBelief",
+        "fused",
+        "ScalableShampoo",
+        "products",
+    ],
     "fit": KERAS,
     "memory": KERAS,
 }
@@ -37,7 +46,9 @@ def jobs(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
                 names = [n for n in names if n not in ("fused", "ScalableShampoo", "products")]
             for model in arguments.models or DEFAULT_MODELS[kind]:
                 job = {"kind": kind, "setup": setup, "model": model, "rounds": arguments.rounds}
-                if kind != "memory":
+                if (kind, model) == ("apply", "embedding"):
+                    yield job | {"names": [*names, "no-decay"]}
+                elif kind != "memory":
                     yield job | {"names": names}
                 elif setup != "mirrored":
                     # A process's peak never falls, so each needs its own.
@@ -49,7 +60,9 @@ def run(job: dict[str, Any]) -> Record | None:
     # The torch peers share the GPU with JAX, which would otherwise take most of it.
     settings = {"KERAS_BACKEND": backend, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     command = [sys.executable, "-m", "benchmarks.step.measure", json.dumps(job)]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True
+    )
     if done.returncode:
         print(f"{job} failed:\n{done.stderr[-2000:]}", file=sys.stderr)
         return None

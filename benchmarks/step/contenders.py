@@ -21,6 +21,7 @@ OPTIMIZERS: dict[str, Callable[[], keras.Optimizer]] = {
     "AdamW": keras.optimizers.AdamW,
     "Adam": keras.optimizers.Adam,
     "AdaGradW": keras_lrr.AdaGradW,
+    "no-decay": lambda: keras_lrr.AdaGradW(weight_decay=None),
     "ShampooW": lambda: keras_lrr.ShampooW(1e-3),
     "WuCAdam": lambda: keras_lrr.WuCAdam(max_learning_rate=1e-3, total_steps=10**5),
     "RAdam": keras_lrr.RAdam,
@@ -87,7 +88,9 @@ class Apply(Contender):
             if "embedding" in model.trainable_weights[0].path:
                 rows = np.random.default_rng(0).integers(0, weights[0].shape[0], 4096, "int32")
                 values = ops.array(_random((len(rows), weights[0].shape[1])))
-                gradients[0] = tf.IndexedSlices(values, ops.array(rows), ops.array(weights[0].shape))
+                gradients[0] = tf.IndexedSlices(
+                    values, ops.array(rows), ops.array(weights[0].shape)
+                )
             run = (strategy or tf.distribute.get_strategy()).run
             # Captured, since passing hundreds of arguments costs more than some whole steps.
             self.step = tf.function(
@@ -194,7 +197,7 @@ class BareProducts(Contender):
         for matrix in filter(None, (as_matrix(w.shape) for w in model.trainable_weights)):
             for length, other in (matrix, matrix[::-1]):
                 if (side := as_blocks(length, SHAMPOO["block_size"])).size > 1:
-                    shapes = [(side.count, side.size, n) for n in (side.size, other)]
+                    shapes = [(side.blocks, side.size, n) for n in (side.size, other)]
                     pairs.append([ops.array(_random(shape)) for shape in shapes])
         steps: list[Any] = [
             lambda pairs: [root @ g for root, g in pairs],

@@ -36,6 +36,7 @@ TABLES: list[tuple[str, str, list[tuple[str, Cell]]]] = [
         "apply",
         [
             ("AdaGradW, ms", milliseconds("AdaGradW")),
+            ("without decay", milliseconds("no-decay")),
             ("AdaGradW against AdamW", ratio("AdamW", "AdaGradW")),
             ("against torch's fused AdamW", ratio("fused", "AdaGradW")),
             *((f"{n} against Adam", ratio("Adam", n)) for n in ("WuCAdam", "RAdam", "AdaBelief")),
@@ -66,8 +67,14 @@ TABLES: list[tuple[str, str, list[tuple[str, Cell]]]] = [
         "memory",
         [
             ("Weights", megabytes("AdamW", "weights")),
-            *((f"{n}: state / peak", megabytes(n, "state", "steady")) for n in ("AdamW", "AdaGradW")),
-            ("ShampooW: state / peak / root peak", megabytes("ShampooW", "state", "steady", "root")),
+            *(
+                (f"{n}: state / peak", megabytes(n, "state", "steady"))
+                for n in ("AdamW", "AdaGradW")
+            ),
+            (
+                "ShampooW: state / peak / root peak",
+                megabytes("ShampooW", "state", "steady", "root"),
+            ),
         ],
     ),
 ]
@@ -87,11 +94,17 @@ def render(records: list[Record]) -> str:
             rows: dict[tuple[str, str], dict[str, Any]] = {}
             for record in records:
                 if (record["device"], record["kind"]) == (device, kind):
-                    rows.setdefault((record["setup"], record["model"]), {}).update(record["results"])
-            table = [[*key, *(_fill(cell, row) for _, cell in columns)] for key, row in rows.items()]
+                    rows.setdefault((record["setup"], record["model"]), {}).update(
+                        record["results"]
+                    )
+            table = [
+                [*key, *(_fill(cell, row) for _, cell in columns)] for key, row in rows.items()
+            ]
             if table := [row for row in table if any(row[2:])]:
                 header = ["Backend", "Model", *(name for name, _ in columns)]
                 lines += [f"### {device}: {title}", ""]
-                lines += [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *table)]
+                lines += [
+                    f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *table)
+                ]
                 lines.append("")
     return "\n".join(lines)

@@ -5,7 +5,7 @@ A subclass names its state in `_slots` and gives its arithmetic in `_rule`.
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar
 
 import keras
@@ -20,7 +20,7 @@ from keras_lrr.optimizers._keras import KerasOptimizer, label
 from keras_lrr.optimizers._step import Rule, Step
 
 # Keras's own arguments, which it checks loosely or not at all.
-_CHECKS = {
+_CHECKS: dict[str, Callable[[str, Any], float]] = {
     "weight_decay": _checks.non_negative,
     "clipnorm": _checks.non_negative,
     "global_clipnorm": _checks.non_negative,
@@ -158,7 +158,7 @@ class RuleOptimizer(KerasOptimizer):
         positions: tuple[int, ...],
         gradients: list[Any],
         batches: Tensor,
-        update: Any,
+        update: Callable[[list[Any]], None],
     ) -> None:
         plan, every = self._plan, self.gradient_accumulation_steps
         totals = [plan.accumulators[i] for i in positions]

@@ -9,19 +9,15 @@ LONGEST_BLOCKED_SIDE = 8192
 
 
 class Side(NamedTuple):
-    """`count` blocks of `size` cover `length`; the last may overhang. Size 1 is a diagonal."""
+    """`blocks` of `size` cover `length`; the last may overhang. Size 1 is a diagonal."""
 
     length: int
-    count: int
+    blocks: int
     size: int
 
     @property
     def overhang(self) -> int:
-        return self.count * self.size - self.length
-
-    @property
-    def entries(self) -> int:
-        return self.count * self.size**2
+        return self.blocks * self.size - self.length
 
 
 def as_matrix(shape: Sequence[int]) -> tuple[int, int] | None:

@@ -20,7 +20,9 @@ def _norm(gradient: Any) -> Tensor:
 
 
 def _shrink(gradient: Any, norm: Tensor, limit: float) -> Any:
-    return on_values(lambda x: x * ops.cast(limit / backend.at_least(norm, limit), x.dtype), gradient)
+    return on_values(
+        lambda x: x * ops.cast(limit / backend.at_least(norm, limit), x.dtype), gradient
+    )
 
 
 def clip(
@@ -29,6 +31,8 @@ def clip(
     global_clipnorm: float | None,
     clipvalue: float | None,
 ) -> list[Any]:
+    if clipnorm or global_clipnorm or clipvalue:
+        gradients = [backend.sum_repeats(g) for g in gradients]
     if clipnorm:
         return [_shrink(g, _norm(g), clipnorm) for g in gradients]
     if global_clipnorm and gradients:
@@ -37,5 +41,7 @@ def clip(
         total = backend.norm(backend.stack([ops.cast(norm, widest) for norm in norms]))
         return [_shrink(g, total, global_clipnorm) for g in gradients]
     if clipvalue:
-        return [on_values(lambda x: backend.xp.clip(x, -clipvalue, clipvalue), g) for g in gradients]
+        return [
+            on_values(lambda x: backend.xp.clip(x, -clipvalue, clipvalue), g) for g in gradients
+        ]
     return gradients

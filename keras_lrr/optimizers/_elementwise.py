@@ -7,7 +7,7 @@ packed state. The constants and the order of creation are part of the saved form
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 
@@ -15,9 +15,8 @@ from keras_lrr.optimizers._backend import Rows, Tensor, Variable, backend
 from keras_lrr.optimizers._keras import state_dtype
 from keras_lrr.optimizers._step import Rule, Step
 
-import os
-SMALL = int(os.environ.get("SMALL", 4096))
-PACK_MEMBERS = int(os.environ.get("MEMBERS", 64))
+#: A variable of at most this many elements is packed, with at most this many to a pack.
+SMALL, PACK_MEMBERS = 4096, 64
 
 RuleMaker = Callable[[Tensor, Tensor], Rule]
 
@@ -26,6 +25,11 @@ class Pack(NamedTuple):
     positions: list[int]
     dtype: str
     state: list[Variable]
+
+
+def _has_few_rows(gradient: Any, table: Variable) -> bool:
+    # A row costs about eight times as much alone as in a dense pass.
+    return isinstance(gradient, Rows) and 8 * (gradient.indices.shape[0] or 0) < table.shape[0]
 
 
 class Elementwise:
@@ -62,7 +66,7 @@ class Elementwise:
             pack
             for pack in self.large
             if allowed
-            and isinstance(step.gradients.get(pack.positions[0]), Rows)
+            and _has_few_rows(step.gradients.get(pack.positions[0]), pack.state[0])
             and (step.decoupled or pack.positions[0] not in step.decaying)
         ]
         kept = {pack.positions[0] for pack in sparse}

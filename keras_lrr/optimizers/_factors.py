@@ -19,7 +19,7 @@ from keras_lrr.optimizers._keras import state_dtype
 xp = backend.xp
 
 #: The most weights in a batch, which bounds the temporary memory of a step.
-BATCH_WEIGHTS = 2**23
+BATCH_WEIGHTS = 2**21
 
 
 def _pad(x: Tensor, side: Side, axis: int) -> Tensor:
@@ -35,22 +35,22 @@ def _to_blocks(x: Tensor, side: Side, axis: int) -> Tensor:
     batch, m, n = x.shape
     x = _pad(x, side, axis)
     if axis == 1:
-        return backend.reshape(x, (batch * side.count, side.size, n))
-    if side.count == 1:
+        return backend.reshape(x, (batch * side.blocks, side.size, n))
+    if side.blocks == 1:
         return x
-    x = xp.swapaxes(backend.reshape(x, (batch, m, side.count, side.size)), 1, 2)
-    return backend.reshape(x, (batch * side.count, m, side.size))
+    x = xp.swapaxes(backend.reshape(x, (batch, m, side.blocks, side.size)), 1, 2)
+    return backend.reshape(x, (batch * side.blocks, m, side.size))
 
 
 def _from_blocks(x: Tensor, side: Side, axis: int) -> Tensor:
     blocks, m, n = x.shape
-    batch, padded = blocks // side.count, side.count * side.size
+    batch, padded = blocks // side.blocks, side.blocks * side.size
     if axis == 1:
         x = backend.reshape(x, (batch, padded, n))
         return x[:, : side.length] if side.overhang else x
-    if side.count == 1:
+    if side.blocks == 1:
         return x
-    x = xp.swapaxes(backend.reshape(x, (batch, side.count, m, n)), 1, 2)
+    x = xp.swapaxes(backend.reshape(x, (batch, side.blocks, m, n)), 1, 2)
     x = backend.reshape(x, (batch, m, padded))
     return x[:, :, : side.length] if side.overhang else x
 
@@ -111,7 +111,7 @@ class Factors:
                 batch = Batch(positions[start : start + most], matrix, dtype, [])
                 for axis, name in ((1, "left"), (2, "right")):
                     side = as_blocks(matrix[axis - 1], block_size)
-                    shape = (len(batch.positions) * side.count, side.size, side.size)
+                    shape = (len(batch.positions) * side.blocks, side.size, side.size)
                     state = [
                         optimizer.add_variable(
                             shape,

@@ -30,8 +30,11 @@ class MomentOptimizer(RuleOptimizer):
     def _momentum(self, m: Tensor, g: Tensor) -> Tensor:
         return backend.blend(m, g, 1 - self.beta_1)
 
-    def _velocity(self, v: Tensor, x: Tensor) -> Tensor:
+    def _velocity(self, v: Tensor, x: Tensor, offset: float = 0.0) -> Tensor:
         v *= self.beta_2
+        if offset:
+            # Added last, it makes XLA copy v instead of updating it in place.
+            v += offset
         return backend.add_product(v, x, x, 1 - self.beta_2)
 
     def _descend(self, w: Tensor, m: Tensor, v: Tensor, size: Tensor, floor: Tensor) -> Tensor:

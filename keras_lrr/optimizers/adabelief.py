@@ -47,8 +47,7 @@ class AdaBelief(MomentOptimizer):
 
         def rule(g: Tensor, w: Tensor, m: Tensor, s: Tensor) -> tuple[Tensor, ...]:
             m = self._momentum(m, g)
-            s = self._velocity(s, g - m)
-            s += self.epsilon
+            s = self._velocity(s, g - m, self.epsilon)
             return self._descend(w, m, s, size, floor), m, s
 
         return rule

@@ -27,6 +27,8 @@ class Rescheduled(RuleOptimizer):
         size = -rate * self._gain(t)
 
         def rule(g: Tensor, w: Tensor, h: Tensor) -> tuple[Tensor, ...]:
+            if backend.ran_adagrad_kernel(g, w, h, size):
+                return w, h
             h = backend.add_product(h, g, g)
             return backend.add_product(w, g, backend.rsqrt(h), size), h
 

@@ -1,5 +1,6 @@
 """ShampooW and Shampoo."""
 
+import functools
 import math
 from typing import Any
 
@@ -134,20 +135,28 @@ class ShampooW(Rescheduled):
             failures = ops.cast(failures, self.failed_roots.dtype)
             memory[self.failed_roots] = memory[self.failed_roots] + failures
 
-        memory.when(statistics_due, gather_statistics, statistics)
-        memory.when(roots_due, refresh_roots, roots)
+        def catch_up() -> None:
+            memory.when(statistics_due, gather_statistics, statistics)
+            memory.when(roots_due, refresh_roots, roots)
+
+        # A GPU stops to ask the host at each condition, so an ordinary step meets only one.
+        memory.when(statistics_due | roots_due, catch_up, statistics + roots)
 
     def _update_dense(self, step: Step) -> None:
         super()._update_dense(step)
         for batch in self._batches(step):
-            t, rate = step.scalars(batch.dtype)
-            update = self._gradient(step, batch)
-            for factor in batch.factors:
-                update = factor.precondition(step.memory, update)
-            gains = self._gains(update, batch, t)
-            for i, u, gain in zip(batch.positions, backend.unstack(update), gains, strict=True):
-                if i in step.gradients:
-                    self._descend(step, i, u, -rate * gain, rate, batch.dtype)
+            weights = [step.weights[i] for i in batch.positions]
+            step.memory.in_turn(functools.partial(self._update_batch, step, batch), weights, step.t)
+
+    def _update_batch(self, step: Step, batch: Batch) -> None:
+        t, rate = step.scalars(batch.dtype)
+        update = self._gradient(step, batch)
+        for factor in batch.factors:
+            update = factor.precondition(step.memory, update)
+        gains = self._gains(update, batch, t)
+        for i, u, gain in zip(batch.positions, backend.unstack(update), gains, strict=True):
+            if i in step.gradients:
+                self._descend(step, i, u, -rate * gain, rate, batch.dtype)
 
     def _gains(self, update: Tensor, batch: Batch, t: Tensor) -> list[Tensor]:
         """√t for each matrix of the batch, less where its update is over the bound."""
@@ -205,5 +214,12 @@ class Shampoo(ShampooW):
         intervals = (statistics_interval, root_interval)
         limits = (block_size, max_update_ratio)
         super().__init__(
-            learning_rate, weight_decay, epsilon, *intervals, *limits, reschedule, decoupled, **kwargs
+            learning_rate,
+            weight_decay,
+            epsilon,
+            *intervals,
+            *limits,
+            reschedule,
+            decoupled,
+            **kwargs,
         )

@@ -22,7 +22,9 @@ if __name__ == "__main__":
         table = keras.layers.Embedding(4100, 1, "zeros")
         hidden = [keras.layers.Dense(7, "tanh") for _ in range(3)]
         tokens = keras.Input((2,), dtype="int32")
-        model = keras.Sequential([tokens, table, keras.layers.Flatten(), *hidden, keras.layers.Dense(2)])
+        model = keras.Sequential(
+            [tokens, table, keras.layers.Flatten(), *hidden, keras.layers.Dense(2)]
+        )
         model.compile(make(name, weight_decay=1.0), "mse")
         model.optimizer.exclude_from_weight_decay([hidden[1].kernel], ["bias"])
         fit(model, DATA)

@@ -22,7 +22,13 @@ SHAMPOO = {
     "block_size": 1152,
     "max_update_ratio": 2.0,
 }
-ADAM = {"learning_rate": 1e-3, "weight_decay": None, "beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-8}
+ADAM = {
+    "learning_rate": 1e-3,
+    "weight_decay": None,
+    "beta_1": 0.9,
+    "beta_2": 0.999,
+    "epsilon": 1e-8,
+}
 ON = {"reschedule": True, "decoupled": True}
 DEFAULTS = {
     "AdaGradW": {"learning_rate": 1e-3, "weight_decay": 0.004, "epsilon": 1e-10, **ON},
@@ -73,7 +79,9 @@ def test_config_round_trip_with_loosely_typed_numbers(name):
     elif "Shampoo" in name:
         loose |= {"root_interval": 1000.0, "block_size": np.int32(8), "reschedule": np.True_}
     optimizer = make(name, use_ema=True, ema_overwrite_frequency=4.0, **loose)
-    copy = keras.optimizers.deserialize(json.loads(json.dumps(keras.optimizers.serialize(optimizer))))
+    copy = keras.optimizers.deserialize(
+        json.loads(json.dumps(keras.optimizers.serialize(optimizer)))
+    )
     assert type(copy) is type(optimizer)
     assert copy.get_config() == optimizer.get_config()
     assert {key: copy.get_config()[key] for key in loose} == loose
@@ -91,5 +99,7 @@ def test_importing_loads_only_keras():
         "new = {m.split('.')[0] for m in set(sys.modules) - before};"
         "print(*sorted(new - sys.stdlib_module_names))"
     )
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
     assert set(loaded.stdout.split()) - {BACKEND} == {"keras_lrr"}

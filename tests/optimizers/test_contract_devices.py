@@ -1,18 +1,12 @@
 """The contract, part 4: several devices give what one does."""
 
 import functools
-import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
+from cluster import run_two_workers
 from harness import (
-    SETTINGS,
     assert_close,
     assert_finite,
     every_optimizer,
@@ -159,24 +153,8 @@ def test_data_parallel(name):
 def test_two_worker_processes(tmp_path):
     import worker
 
-    with socket.socket() as a, socket.socket() as b:
-        a.bind(("127.0.0.1", 0))
-        b.bind(("127.0.0.1", 0))
-        cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (a, b)]}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, Path(worker.__file__), tmp_path / f"{i}.npz"],
-            env=os.environ
-            | {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}})},
-        )
-        for i in range(2)
-    ]
-    try:
-        expected = worker.train_all(SETTINGS)
-        assert [process.wait(timeout=240) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_two_workers(worker.__file__, tmp_path)
+    expected = worker.train_all()
     first, second = (list(np.load(tmp_path / f"{i}.npz").values()) for i in range(2))
     assert_close(first, second, atol=0, rtol=0)
     assert_close(first, expected, rtol=1e-4)

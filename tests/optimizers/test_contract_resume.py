@@ -150,15 +150,15 @@ def test_files_of_format_1_open_and_continue(name):
 @pytest.mark.backend("torch")
 @pytest.mark.parametrize("name", ["AdaGradW", "ShampooW"])
 def test_the_layout_of_format_1_at_its_limits(name):
-    shapes = [(2,)] * 65 + [(4096,), (4097,), (8193, 2)] + [(2048, 2048)] * 3
+    shapes = [(2,)] * 65 + [(4096,), (4097,), (8193, 2)] + [(1024, 1024)] * 3
     optimizer = make(name, block_size=1152) if name == "ShampooW" else make(name)
     optimizer.build([keras.Variable("zeros", shape) for shape in shapes])
     expected = {
-        "AdaGradW": [(4097,), (8193, 2), *[(2048, 2048)] * 3, (128,), (4098,)],
+        "AdaGradW": [(4097,), (8193, 2), *[(1024, 1024)] * 3, (128,), (4098,)],
         "ShampooW": [
             *[(), (8193, 1, 1), (8193, 1, 1), (1, 2, 2), (1, 2, 2)],
-            *[(4, 1024, 1024)] * 4,
             *[(2, 1024, 1024)] * 4,
+            *[(1, 1024, 1024)] * 4,
             *[(4097,), (128,), (4098,)],
         ],
     }

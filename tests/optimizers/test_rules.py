@@ -97,4 +97,4 @@ def test_blocking_agrees_with_the_oracle(shape, length, block_size):
     assert as_matrix(shape) == oracle.matrix_shape(shape)
     side = as_blocks(length, block_size)
     starts = [block.start for block in oracle.blocks(length, block_size)]
-    np.testing.assert_array_equal(np.arange(side.count) * side.size, starts)
+    np.testing.assert_array_equal(np.arange(side.blocks) * side.size, starts)

@@ -5,7 +5,7 @@ import sys
 import keras
 import numpy as np
 import tensorflow as tf
-from harness import SETTINGS, make, small_data, small_model, snapshot
+from harness import make, small_data, small_model, snapshot
 
 
 def train(name, strategy, worker):
@@ -29,11 +29,16 @@ def train(name, strategy, worker):
     return snapshot(model)
 
 
-def train_all(names, strategy=None, worker=0):
+def train_all(strategy=None, worker=0):
     strategy = strategy or tf.distribute.get_strategy()
-    return [array for name in names for array in train(name, strategy, worker)]
+    return [
+        array
+        for name in ("AdaGradW", "ShampooW", "WuCAdam")
+        for array in train(name, strategy, worker)
+    ]
 
 
 if __name__ == "__main__":
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    np.savez(sys.argv[1], *train_all(SETTINGS, strategy, strategy.cluster_resolver.task_id))
+    index = strategy.cluster_resolver.task_id
+    np.savez(f"{sys.argv[1]}/{index}.npz", *train_all(strategy, index))

@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Rows(NamedTuple):
-    """A sparse gradient. A row's sum stands in one of its entries, and its others are zero."""
+    """A sparse gradient, in which a row may repeat."""
 
     values: Tensor
     indices: Tensor
@@ -38,6 +38,10 @@ class Memory:
     def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
         """Run `action`, which assigns to nothing but `writes`, only if `condition` holds."""
         raise NotImplementedError
+
+    def in_turn(self, action: Callable[[], None], writes: list[Variable], t: Tensor) -> None:
+        """Run `action` so that the next one can reuse its temporary memory."""
+        action()
 
     def fused(self, action: Callable[[], None]) -> None:
         """Run `action` compiled, also where the step around it is not."""
@@ -112,6 +116,10 @@ class Backend:
     def dense(self, gradient: Any, shape: Sequence[int]) -> Tensor:
         return gradient
 
+    def sum_repeats(self, gradient: Any) -> Any:
+        """A sparse gradient with each row's sum in one of its entries, and zeros in the rest."""
+        return gradient
+
     # Arithmetic
 
     sqrt = staticmethod(ops.sqrt)
@@ -135,6 +143,10 @@ class Backend:
     def blend(self, average: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Move `average` the fraction `weight` of the way to x. Consumes `average`."""
         return average + weight * (x - average)
+
+    def ran_adagrad_kernel(self, g: Tensor, w: Tensor, h: Tensor, size: Tensor) -> bool:
+        """Do h += g², w += size·g/√h in place if the library has one kernel for it."""
+        return False
 
     def norm(self, x: Tensor, axis: tuple[int, ...] | None = None) -> Tensor:
         """The Euclidean norm, for entries up to about 1e23 in float32."""

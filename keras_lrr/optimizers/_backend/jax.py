@@ -40,6 +40,14 @@ class Memory(base.Memory):
         _, values = jax.lax.while_loop(lambda carry: carry[0], once, start)
         self.values = outside | dict(zip(keys, values, strict=True))
 
+    def in_turn(self, action: Callable[[], None], writes: list[Variable], t: Tensor) -> None:
+        # On a CPU, XLA keeps the temporaries of all independent work alive at once, in memory
+        # that it maps afresh on every call. A loop that it cannot see through contains them.
+        if backend.on_cpu() and sum(math.prod(v.shape) for v in writes) >= 2**16:
+            self.when(t != 0, action, writes)
+        else:
+            action()
+
     def scatter(self, variables: list[Variable], flat: Tensor) -> None:
         ends = list(itertools.accumulate(math.prod(variable.shape) for variable in variables))
         for variable, piece in zip(variables, jnp.split(flat, ends[:-1]), strict=True):

@@ -28,14 +28,6 @@ def _in_xla() -> bool:
     return bool(tf.__internal__.get_enclosing_xla_context())
 
 
-def _sum_repeats(gradient: tf.IndexedSlices) -> Rows:
-    # Sorting keeps the shapes static, which `tf.unique` does not, so this compiles too.
-    order = tf.argsort(gradient.indices)
-    indices = tf.gather(gradient.indices, order)
-    first = tf.searchsorted(indices, gradient.indices)
-    return Rows(tf.math.unsorted_segment_sum(gradient.values, first, tf.size(first)), indices)
-
-
 def sum_over_replicas(tensors: list[Any]) -> list[Any]:
     if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
         return tensors
@@ -81,6 +73,7 @@ class Memory(base.Memory):
             tf.function(action, autograph=False, jit_compile=True)()
 
     def update_rows(self, rule: Callable[..., Any], variables: list[Variable], rows: Rows) -> None:
+        rows = backend.sum_repeats(rows)
         copies = [self.copies[id(variable)] for variable in variables]
         before = [_widen(copy.sparse_read(rows.indices)) for copy in copies]
         for copy, old, new in zip(copies, before, rule(rows.values, *before), strict=True):
@@ -115,10 +108,11 @@ class Backend(base.Backend):
     ) -> None:
         def on_device(anchor: tf.Variable, *arguments: Any) -> None:
             def traced(gradients: list[Any], *scalars: Tensor) -> None:
-                summed = [
-                    _sum_repeats(g) if isinstance(g, tf.IndexedSlices) else g for g in gradients
+                gradients = [
+                    Rows(g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g
+                    for g in gradients
                 ]
-                step(Memory(variables, _copies_beside(anchor, shared)), summed, *scalars)
+                step(Memory(variables, _copies_beside(anchor, shared)), gradients, *scalars)
 
             if not tf.executing_eagerly():
                 return traced(*arguments)
@@ -150,6 +144,14 @@ class Backend(base.Backend):
         if isinstance(gradient, Rows):
             gradient = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, shape[0])
         return gradient if gradient.shape.is_fully_defined() else tf.ensure_shape(gradient, shape)
+
+    def sum_repeats(self, gradient: Any) -> Any:
+        if not isinstance(gradient, Rows):
+            return gradient
+        # Sorting keeps the shapes static, which `tf.unique` does not, so this compiles too.
+        indices = tf.sort(gradient.indices)
+        first = tf.searchsorted(indices, gradient.indices)
+        return Rows(tf.math.unsorted_segment_sum(gradient.values, first, tf.size(first)), indices)
 
     def on_cpu(self) -> bool:
         return not tf.config.list_logical_devices("GPU")

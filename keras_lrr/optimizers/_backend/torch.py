@@ -12,7 +12,9 @@ from keras_lrr.optimizers._backend.base import Function, StepFunction, Tensor, V
 
 # A rule is several kernels. On pieces of this many elements, all but the first find their
 # input in the CPU's cache, so the rule is still one pass over memory.
-_PIECE = 2**18
+_PIECE = 2**19
+_FIRST_STEP = [torch.ones((), device="cpu")]
+_NO_EXTRAS = {"lr_decay": 0.0, "weight_decay": 0.0, "eps": 0.0, "maximize": False}
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -106,6 +108,13 @@ class Backend(base.Backend):
 
     def blend(self, average: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return average.lerp_(x, weight)
+
+    def ran_adagrad_kernel(self, g: Tensor, w: Tensor, h: Tensor, size: Tensor) -> bool:
+        # The kernel walks raw memory.
+        plain = g.is_cpu and type(g) is torch.Tensor and g.dtype == w.dtype
+        if plain := plain and g.is_contiguous() and w.is_contiguous() and h.is_contiguous():
+            torch._fused_adagrad_([w], [g], [h], _FIRST_STEP, lr=-size, **_NO_EXTRAS)
+        return plain
 
     def norm(self, x: Tensor, axis: tuple[int, ...] | None = None) -> Tensor:
         if x.is_cpu:

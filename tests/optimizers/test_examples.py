@@ -1,0 +1,62 @@
+"""The examples, the docstrings and the README run as written."""
+
+import doctest
+import importlib
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cluster import run_two_workers
+from harness import small_model
+
+import keras_lrr
+
+ROOT = Path(__file__).parents[2]
+
+
+def accuracy(output):
+    return float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1])
+
+
+@pytest.mark.parametrize("name", ["adagradw", "shampoow", "wuc_adam"])
+def test_one_device(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    assert accuracy(capsys.readouterr().out) > 85
+
+
+@pytest.mark.backend("tensorflow")
+def test_multi_gpu():
+    command = [sys.executable, ROOT / "examples" / "multi_gpu.py"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "Replicas: 2" in output and accuracy(output) > 85
+
+
+@pytest.mark.backend("tensorflow")
+def test_multi_worker():
+    first, second = run_two_workers(ROOT / "examples" / "multi_worker.py")
+    assert "Replicas: 2" in first and accuracy(first) == accuracy(second) > 85
+
+
+@pytest.mark.parametrize(
+    "module", sorted({getattr(keras_lrr, n).__module__ for n in keras_lrr.__all__})
+)
+def test_docstrings(module):
+    failed, attempted = doctest.testmod(importlib.import_module(module))
+    assert attempted and not failed
+
+
+def test_readme():
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    model = small_model(None)
+    exec(code, {"model": model, "x": np.ones((64, 6)), "y": np.zeros(64, "int32")})
+    assert isinstance(model.optimizer, keras_lrr.ShampooW) and int(model.optimizer.iterations) > 0
+
+
+def test_the_compatibility_table_names_real_tests():
+    named = re.findall(r"`(test_\w+)`", (ROOT / "docs" / "compatibility.md").read_text("utf-8"))
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
+    assert named and [name for name in named if f"def {name}(" not in source] == []
