@@ -16,7 +16,7 @@ from keras_lrr.optimizers._backend import Memory, Tensor, Variable, backend
 from keras_lrr.optimizers._clipping import clip, on_values
 from keras_lrr.optimizers._elementwise import Elementwise
 from keras_lrr.optimizers._exclusions import Exclusions
-from keras_lrr.optimizers._keras import KerasOptimizer, label
+from keras_lrr.optimizers._keras import KerasOptimizer, label, state_dtype
 from keras_lrr.optimizers._step import Rule, Step
 
 # Keras's own arguments, which it checks loosely or not at all.
@@ -38,6 +38,7 @@ class _Built:
     """Held apart from the optimizer, so that Keras and checkpoints track each variable once."""
 
     weights: list[Variable]
+    dtypes: list[str]
     decaying: frozenset[int]
     elementwise: Elementwise
     accumulators: list[Variable]
@@ -97,6 +98,7 @@ class RuleOptimizer(KerasOptimizer):
         trained = {i: v for i, v in enumerate(variables) if self._follows_rule(v)}
         self._plan = _Built(
             weights=variables,
+            dtypes=list(map(state_dtype, variables)),
             decaying=frozenset(trained.keys() - self._exclusions.resolve(variables, self._key)),
             elementwise=Elementwise(self, self._claim(trained), self._slots()),
             accumulators=self._accumulators(),
@@ -112,14 +114,16 @@ class RuleOptimizer(KerasOptimizer):
         if len(set(positions)) < len(positions):
             twice = next(label(plan.weights[i]) for i in positions if positions.count(i) > 1)
             raise ValueError(f"Pass each variable once, with the sum of its gradients: {twice}")
+        pairs = zip(gradients, positions, strict=True)
+        gradients = [backend.as_gradient(g, plan.dtypes[i]) for g, i in pairs]
         rate = self.learning_rate
         if isinstance(rate, keras.Variable):
             rate = rate.value
         decay = self.weight_decay or 0.0
         step = functools.partial(self._take_batch, positions, bool(decay))
         settings = [getattr(self, name) for name in _COMPILED_IN + self._arguments]
-        key = (positions, bool(decay), *settings)
         variables = [*self.variables, *plan.weights]
+        key = (positions, bool(decay), len(variables), *settings)
         backend.run(step, variables, (gradients, rate, decay), plan.compiled, key)
 
     def _take_batch(

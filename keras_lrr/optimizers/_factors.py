@@ -125,19 +125,17 @@ class Factors:
                 self.batches.append(batch)
         self.factors = [factor for batch in self.batches for factor in batch.factors]
 
-    def refresh_roots(self, memory: Memory, epsilon: float) -> Tensor:
-        """Recompute every root, and return the number of blocks that failed."""
-        failures = []
+    def refresh_roots(self, memory: Memory, epsilon: float, failures: Variable) -> None:
+        """Recompute every root, and count the blocks that failed."""
         for factors in self._by_size():
             statistics = _concatenate([memory[factor.statistics] for factor in factors])
             previous = _concatenate([memory[factor.root] for factor in factors])
             roots, failed = _roots.refresh(statistics, previous, epsilon)
-            failures.append(ops.sum(ops.cast(failed, "int32")))
+            memory.count(failures, failed)
             start = 0
             for factor in factors:
                 memory[factor.root] = roots[start : start + factor.root.shape[0]]
                 start += factor.root.shape[0]
-        return sum(failures)
 
     def _by_size(self) -> Iterator[list[Factor]]:
         """Factors whose roots can be taken together: fewer calls to compile and to launch."""

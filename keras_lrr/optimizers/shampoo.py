@@ -54,6 +54,8 @@ class ShampooW(Rescheduled):
     Attributes:
         failed_roots: Once built, a variable that counts the blocks whose root came out
             non-finite. Such a block keeps the root that it had.
+        bounded_updates: Once built, a variable that counts the updates, one for each matrix and
+            step, that `max_update_ratio` scaled down.
 
     Reference: "Learning Rate Re-scheduling for AdaGrad", ICLR 2024 submission.
     """
@@ -111,6 +113,7 @@ class ShampooW(Rescheduled):
 
     def _claim(self, weights: dict[int, Variable]) -> dict[int, Variable]:
         self.failed_roots = self.add_variable((), dtype="int", name="failed_roots")
+        self.bounded_updates = self.add_variable((), dtype="int", name="bounded_updates")
         matrices = {i: w for i, w in weights.items() if as_matrix(w.shape)}
         self._factors = Factors(self, matrices, self.block_size, self.epsilon)
         return {i: w for i, w in weights.items() if i not in matrices}
@@ -131,9 +134,7 @@ class ShampooW(Rescheduled):
                     factor.accumulate(memory, gradient)
 
         def refresh_roots() -> None:
-            failures = self._factors.refresh_roots(memory, self.epsilon)
-            failures = ops.cast(failures, self.failed_roots.dtype)
-            memory[self.failed_roots] = memory[self.failed_roots] + failures
+            self._factors.refresh_roots(memory, self.epsilon, self.failed_roots)
 
         def catch_up() -> None:
             memory.when(statistics_due, gather_statistics, statistics)
@@ -145,20 +146,20 @@ class ShampooW(Rescheduled):
     def _update_dense(self, step: Step) -> None:
         super()._update_dense(step)
         for batch in self._batches(step):
-            weights = [step.weights[i] for i in batch.positions]
-            step.memory.in_turn(functools.partial(self._update_batch, step, batch), weights, step.t)
+            writes = [self.bounded_updates, *(step.weights[i] for i in batch.positions)]
+            step.memory.in_turn(functools.partial(self._update_batch, step, batch), writes, step.t)
 
     def _update_batch(self, step: Step, batch: Batch) -> None:
         t, rate = step.scalars(batch.dtype)
         update = self._gradient(step, batch)
         for factor in batch.factors:
             update = factor.precondition(step.memory, update)
-        gains = self._gains(update, batch, t)
+        gains = self._gains(step, update, batch, t)
         for i, u, gain in zip(batch.positions, backend.unstack(update), gains, strict=True):
             if i in step.gradients:
                 self._descend(step, i, u, -rate * gain, rate, batch.dtype)
 
-    def _gains(self, update: Tensor, batch: Batch, t: Tensor) -> list[Tensor]:
+    def _gains(self, step: Step, update: Tensor, batch: Batch, t: Tensor) -> list[Tensor]:
         """√t for each matrix of the batch, less where its update is over the bound."""
         gain = self._gain(t)
         if self.max_update_ratio is None:
@@ -167,6 +168,7 @@ class ShampooW(Rescheduled):
         bound *= math.prod(batch.matrix) ** 0.25
         # The bound is on √t·U, with or without rescheduling.
         ratio = backend.norm(update, (1, 2)) * (t**0.5 / bound)
+        step.memory.count(self.bounded_updates, ratio > 1)
         return backend.unstack(gain / backend.at_least(ratio, 1.0))
 
     def _descend(

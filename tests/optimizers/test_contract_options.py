@@ -1,5 +1,7 @@
 """The contract, part 1: Keras's base arguments and awkward variables, for every optimizer."""
 
+import pickle
+
 import harness
 import keras
 import numpy as np
@@ -170,6 +172,24 @@ def test_settings_changed_between_eager_steps_take_effect():
     train(optimizer, variables, [[[0.0]]])
     optimizer.learning_rate, optimizer.weight_decay = 0.5, 0.5
     assert_close(train(optimizer, variables, [[[0.0]]]), [np.array([0.75])])
+    optimizer.learning_rate = keras.optimizers.schedules.CosineDecay(1.0, 10**9)
+    assert_close(train(optimizer, variables, [[[0.0]]]), [np.array([0.375])])
+
+
+@pytest.mark.parametrize("convert", [np.float64, np.ndarray.tolist, keras.Variable])
+def test_gradients_need_not_be_tensors_of_the_variables_type(convert):
+    weights, history = problem([(3,), (7, 4)], steps=2)
+    optimizer, variables = make("ShampooW"), variables_of(weights)
+    for gradients in history:
+        optimizer.apply_gradients(zip(map(convert, gradients), variables, strict=True))
+    assert_close(variables, [o.w for o in oracle.run(optimizer, weights, history)])
+
+
+def test_a_trained_model_can_be_pickled():
+    model = small_model(make("ShampooW"))
+    fit(model, small_data())
+    copy = pickle.loads(pickle.dumps(model))
+    assert_close(harness.snapshot(copy), harness.snapshot(model), atol=0)
 
 
 @pytest.mark.backend("jax", "torch")

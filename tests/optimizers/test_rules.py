@@ -54,8 +54,10 @@ def test_a_vocabulary_keeps_its_diagonal():
 def test_a_stale_root_is_bounded(reschedule, jump):
     weights, history = problem([(7, 4), (7, 4)], steps=5, scale=0.1)
     history[4][0] *= jump
-    oracles = assert_follows_oracle(make("ShampooW", reschedule=reschedule), weights, history)
+    optimizer = make("ShampooW", reschedule=reschedule)
+    oracles = assert_follows_oracle(optimizer, weights, history)
     assert [o.bounded for o in oracles] == [1, 0]
+    assert int(optimizer.bounded_updates) == 1
 
 
 def test_the_bound_can_be_turned_off():

@@ -35,6 +35,10 @@ class Memory:
     def __setitem__(self, variable: Variable, value: Tensor) -> None:
         raise NotImplementedError
 
+    def count(self, counter: Variable, flags: Tensor) -> None:
+        """Add the number of true `flags` to an integer variable."""
+        self[counter] = self[counter] + ops.sum(ops.cast(flags, counter.dtype))
+
     def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
         """Run `action`, which assigns to nothing but `writes`, only if `condition` holds."""
         raise NotImplementedError
@@ -87,13 +91,17 @@ class Backend:
     ) -> None:
         """Call `step(memory, gradients, rate, decay)` once for each copy of `variables`.
 
-        It gets gradients that are summed over replicas and at least float32. Steps with the
-        same `key` are the same computation, which may be kept in `compiled`.
+        It gets the gradients summed over replicas. Steps with the same `key` are
+        the same computation, which may be kept in `compiled`.
         """
         raise NotImplementedError(
             "Training needs the tensorflow, jax or torch backend. "
             f"Received: backend={keras.backend.backend()!r}"
         )
+
+    def as_gradient(self, gradient: Any, dtype: str) -> Any:
+        """What a user passed, as a tensor of `dtype`. Only TensorFlow's stay sparse."""
+        return ops.cast(gradient, dtype)
 
     def unshared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The same values, in tensors that a step is free to overwrite."""

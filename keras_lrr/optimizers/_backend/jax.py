@@ -76,8 +76,7 @@ class Backend(base.Backend):
     ) -> None:
         def pure(values: list[Tensor], gradients: list[Any], *scalars: Tensor) -> list[Tensor]:
             memory = Memory(variables, values)
-            dense = [g.todense() if hasattr(g, "todense") else g for g in gradients]
-            step(memory, [_widen(g) for g in dense], *scalars)
+            step(memory, gradients, *scalars)
             return list(memory.values.values())
 
         if key not in compiled:
@@ -85,6 +84,11 @@ class Backend(base.Backend):
         values = compiled[key]([variable.value for variable in variables], *arguments)
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
+
+    def as_gradient(self, gradient: Any, dtype: str) -> Any:
+        if isinstance(gradient, jax.Array) and gradient.dtype == dtype:
+            return gradient
+        return self.scalar(gradient.todense() if hasattr(gradient, "todense") else gradient, dtype)
 
     def on_cpu(self) -> bool:
         return jax.default_backend() == "cpu"
@@ -98,7 +102,7 @@ class Backend(base.Backend):
         return jax.lax.map(function, batches)
 
     def scalar(self, value: Tensor, dtype: str) -> Tensor:
-        return jnp.asarray(value, dtype)
+        return jnp.asarray(value, jax.dtypes.canonicalize_dtype(dtype))
 
 
 backend = Backend()

@@ -18,12 +18,6 @@ def _widen(x: Tensor) -> Tensor:
     return tf.cast(x, tf.float32)
 
 
-def _as_tensor(gradient: Any) -> Tensor:
-    if isinstance(gradient, tf.SparseTensor):
-        return tf.sparse.to_dense(gradient)
-    return gradient if isinstance(gradient, tf.IndexedSlices) else tf.convert_to_tensor(gradient)
-
-
 def _in_xla() -> bool:
     return bool(tf.__internal__.get_enclosing_xla_context())
 
@@ -122,7 +116,7 @@ class Backend(base.Backend):
             return compiled[key, id(anchor)](*arguments)
 
         gradients, rate, decay = arguments
-        gradients = sum_over_replicas([_widen(_as_tensor(g)) for g in gradients])
+        gradients = sum_over_replicas(gradients)
         scalars = [tf.convert_to_tensor(x, dtype_hint=tf.float64) for x in (rate, decay)]
         shared = [v.value if isinstance(v, keras.Variable) else v for v in variables]
         if not tf.distribute.has_strategy():
@@ -136,6 +130,13 @@ class Backend(base.Backend):
             return on_all_devices(strategy, gradients, *scalars)
         merge_call = tf.__internal__.distribute.interim.maybe_merge_call
         return merge_call(on_all_devices, strategy, gradients, *scalars)
+
+    def as_gradient(self, gradient: Any, dtype: str) -> Any:
+        if isinstance(gradient, tf.SparseTensor):
+            gradient = tf.sparse.to_dense(gradient)
+        elif not isinstance(gradient, tf.IndexedSlices | tf.distribute.DistributedValues):
+            gradient = tf.convert_to_tensor(gradient)
+        return gradient if gradient.dtype == dtype else tf.cast(gradient, dtype)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         return x if x.shape == shape else tf.reshape(x, shape)

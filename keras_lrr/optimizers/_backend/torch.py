@@ -34,6 +34,9 @@ class Memory(base.Memory):
         elif value is not target:
             target.copy_(value)
 
+    def count(self, counter: Variable, flags: Tensor) -> None:
+        counter.value.add_(flags.sum())
+
     def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
         if condition:
             action()
@@ -76,8 +79,12 @@ class Backend(base.Backend):
         key: Hashable,
     ) -> None:
         gradients, rate, decay = arguments
-        dense = [_widen(g.to_dense() if g.is_sparse else g) for g in gradients]
-        step(Memory(), dense, float(rate), decay)
+        step(Memory(), gradients, float(rate), decay)
+
+    def as_gradient(self, gradient: Any, dtype: str) -> Any:
+        if not (isinstance(gradient, torch.Tensor) and gradient.dtype is getattr(torch, dtype)):
+            gradient = keras.ops.convert_to_tensor(gradient, dtype)
+        return gradient.to_dense() if gradient.is_sparse else gradient
 
     def unshared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [torch.as_tensor(getattr(x, "value", x)).detach().clone() for x in tensors]
@@ -111,7 +118,7 @@ class Backend(base.Backend):
 
     def ran_adagrad_kernel(self, g: Tensor, w: Tensor, h: Tensor, size: Tensor) -> bool:
         # The kernel walks raw memory.
-        plain = g.is_cpu and type(g) is torch.Tensor and g.dtype == w.dtype
+        plain = g.is_cpu and type(g) is torch.Tensor
         if plain := plain and g.is_contiguous() and w.is_contiguous() and h.is_contiguous():
             torch._fused_adagrad_([w], [g], [h], _FIRST_STEP, lr=-size, **_NO_EXTRAS)
         return plain
