@@ -1,4 +1,7 @@
-"""Writes the saved models that every later release must open. Never overwrite a released set."""
+"""Writes the saved models that every later release must open. Never overwrite a released set.
+
+Run it on the oldest supported Keras, which cannot read the layers that a newer one saves.
+"""
 
 from pathlib import Path
 
