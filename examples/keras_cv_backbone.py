@@ -1,6 +1,6 @@
 """Train a KerasCV backbone with KerasCV augmentation, once with each of the three optimizers.
 
-KerasCV needs a Keras before 3.16: pip install 'keras-lrr[cli,keras-cv]'
+KerasCV needs a Keras before 3.16: in a clone, pip install '.[keras-cv]'
 """
 
 import keras

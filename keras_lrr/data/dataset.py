@@ -81,7 +81,7 @@ def _open(source: str | os.PathLike[str], image_size: int | None) -> Source:
             return arrays.npz(path, image_size)
         if path.is_dir() and str(source):
             return folder.folder(path, image_size)
-        if isinstance(source, str) and tfds.could_name(source):
+        if isinstance(source, str) and path.suffix.lower() != ".npz" and tfds.could_name(source):
             return tfds.prepared(source, image_size)
     except tfds.UnknownName as error:
         advice = f"{error} ".lstrip()
