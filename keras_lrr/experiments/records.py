@@ -101,7 +101,7 @@ def read(folder: Path) -> Record:
         fields = json.loads((folder / "run.json").read_bytes())
         if (version := fields.pop("format")) != FORMAT:
             raise ValueError(f"it has format {version}, and this release reads format {FORMAT}")
-        with (folder / "history.csv").open(newline="", encoding="utf-8") as file:
+        with (folder / "history.csv").open(newline="", encoding="utf-8-sig") as file:
             history = [_numbers(row) for row in csv.DictReader(file)]
         return Record.from_dict(fields | {"history": history})
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
@@ -111,6 +111,8 @@ def read(folder: Path) -> Record:
 
 
 def _numbers(row: dict[str, str]) -> Epoch:
+    if not row.keys() >= set(HISTORY_COLUMNS):
+        raise ValueError(f"history.csv must start with the line {','.join(HISTORY_COLUMNS)}")
     values = {name: float(row[name]) if row[name] else None for name in HISTORY_COLUMNS}
     return values | {"epoch": int(row["epoch"])}
 
