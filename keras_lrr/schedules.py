@@ -20,13 +20,12 @@ def _as_float(step: Any) -> Any:
 def _with_warmup(rate: Any, step: Any, peak: float, warmup_steps: int) -> Any:
     if not warmup_steps:
         return rate
-    step = _as_float(step)
     return ops.where(step < warmup_steps, (step + 1) * (peak / warmup_steps), rate)
 
 
 def _cosine(half_periods: Any, peak: float, trough: float) -> Any:
     # ½(1 + cos x) = cos²(x/2), which keeps float32's digits near the trough.
-    return trough + (peak - trough) * ops.square(ops.cos(half_periods * (math.pi / 2)))
+    return trough + (peak - trough) * ops.cos(half_periods * (math.pi / 2)) ** 2
 
 
 def _check_warmup_fits(warmup_steps: int, total_steps: int) -> None:
@@ -67,7 +66,7 @@ class StepDecay(keras.optimizers.schedules.LearningRateSchedule):
 
     def __call__(self, step: Any) -> Any:
         # Keras's staircase divides in float32, which misplaces drops after step 2²⁴.
-        drops = ops.cast(step, "int32") // self.step_size
+        drops, step = ops.cast(step, "int32") // self.step_size, _as_float(step)
         rate = self.initial_learning_rate * self.factor ** _as_float(drops)
         return _with_warmup(rate, step, self.initial_learning_rate, self.warmup_steps)
 
@@ -111,8 +110,9 @@ class CosineAnnealing(keras.optimizers.schedules.LearningRateSchedule):
 
     def __call__(self, step: Any) -> Any:
         peak, length = self.initial_learning_rate, self.total_steps - self.warmup_steps
+        step = _as_float(step)
         # Counted from the end, so that a run that is all warm-up needs no case of its own.
-        left = ops.maximum(self.total_steps - _as_float(step), 0) / max(length, 1)
+        left = ops.relu(self.total_steps - step) / max(length, 1)
         rate = _cosine(1 - left, peak, peak * self.final_fraction)
         return _with_warmup(rate, step, peak, self.warmup_steps)
 
@@ -181,13 +181,12 @@ class WarmupCosine(keras.optimizers.schedules.LearningRateSchedule):
             _check_warmup_fits(self.warmup_steps, self.total_steps)
 
     def __call__(self, step: Any) -> Any:
-        taken = _as_float(step) + 1
-        if self.total_steps is None:
-            half_periods = (taken - self.warmup_steps) / self.half_period_steps
-        else:
-            length = max(self.total_steps - self.warmup_steps, 1)
-            left = ops.maximum(self.total_steps - taken, 0) / length
-            half_periods = (1 - left) * (2 * self.cycles - 1)
+        step = _as_float(step)
+        if self.half_period_steps is not None:
+            half_periods = (step + (1 - self.warmup_steps)) / self.half_period_steps
+        elif self.total_steps is not None:
+            waves, length = 2 * self.cycles - 1, max(self.total_steps - self.warmup_steps, 1)
+            half_periods = waves - ops.relu((self.total_steps - 1) - step) * (waves / length)
         rate = _cosine(half_periods, self.max_learning_rate, self.learning_rate)
         return _with_warmup(rate, step, self.max_learning_rate, self.warmup_steps)
 

@@ -61,7 +61,7 @@ def reproduction(experiment: Experiment, records: Iterable[Record], *, whole: bo
                 "Paper %": " ± ".join(f"{figure:.2f}" for figure in cell.accuracy),
                 "Test loss": _spread([run.test_loss for run in done], 3),
                 "Paper loss": "" if cell.loss is None else f"{cell.loss:.3f}",
-                "Runs": f"{len(done)} of {experiment.repeats}" if runs else "",
+                "Runs": f"{len(done)} of {max(len(runs), experiment.repeats)}" if runs else "",
                 "Notes": "; ".join(_departures(cell, runs[0]) + _setbacks(runs)) if runs else "",
             }
         )

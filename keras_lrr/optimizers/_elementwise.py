@@ -86,6 +86,8 @@ class Elementwise:
             t, rate = step.scalars(dtype)
             return make_rule(t, rate), rate
 
+        # By type and by whether they decay, which is all that their rules differ in.
+        dense: dict[tuple[str, bool], list[tuple[list[Variable], Tensor]]] = {}
         rules: dict[tuple[str, bool], Rule] = {}
         for [i], dtype, state in self.large:
             if (gradient := step.gradients.get(i)) is None:
@@ -98,7 +100,9 @@ class Elementwise:
                 continue
             if (kind := (dtype, i in step.decaying)) not in rules:
                 rules[kind] = step.with_decay(rule, step.strength([i], dtype), rate)
-            step.memory.update(rules[kind], [step.weights[i], *state], gradient)
+            dense.setdefault(kind, []).append(([step.weights[i], *state], gradient))
+        for kind, jobs in dense.items():
+            step.memory.update_all(rules[kind], jobs)
         for pack in self.packs:
             if present := [i for i in pack.positions if i in step.gradients]:
                 rule, rate = plain(pack.dtype)

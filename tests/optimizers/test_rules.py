@@ -72,6 +72,17 @@ def test_many_variables_and_a_long_one(name):
     assert_follows_oracle(make(name), *problem(shapes, steps=3))
 
 
+@pytest.mark.backend("torch")
+@every_optimizer
+def test_the_bundles_that_torch_uses_on_a_gpu(name, monkeypatch):
+    from keras_lrr.optimizers._backend import torch as backend
+
+    monkeypatch.setattr(backend, "_is_accelerated", lambda x: True)
+    monkeypatch.setattr(backend, "_BUNDLE", 12_000)
+    shapes = [(13_000,), (5000,), (1025, 5), (5000,), (3,)]
+    assert_follows_oracle(make(name), *problem(shapes))
+
+
 @pytest.mark.parametrize("name", ["WuCAdam", "RAdam", "AdaBelief"])
 @pytest.mark.parametrize("betas", [(0, 0), (0.5, 0.9), (0.9, 0.9999)])
 def test_betas(name, betas):

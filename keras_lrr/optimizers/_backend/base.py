@@ -57,6 +57,13 @@ class Memory:
         for variable, value in zip(variables, values, strict=True):
             self[variable] = value
 
+    def update_all(
+        self, rule: Callable[..., Any], jobs: list[tuple[list[Variable], Tensor]]
+    ) -> None:
+        """`update` for several sets of variables, each with its tensor."""
+        for variables, tensor in jobs:
+            self.update(rule, variables, tensor)
+
     def update_rows(self, rule: Callable[..., Any], variables: list[Variable], rows: Rows) -> None:
         """`update` for a rule that changes nothing where the gradient is zero."""
         raise NotImplementedError

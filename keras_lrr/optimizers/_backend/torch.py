@@ -1,5 +1,6 @@
 """Torch: the step runs eagerly and in place."""
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -9,10 +10,13 @@ import torch
 
 from keras_lrr.optimizers._backend import base
 from keras_lrr.optimizers._backend.base import Function, StepFunction, Tensor, Variable
+from keras_lrr.optimizers._backend.torch_bundle import Bundle
 
 # A rule is several kernels. On pieces of this many elements, all but the first find their
 # input in the CPU's cache, so the rule is still one pass over memory.
 _PIECE = 2**19
+# On a GPU, launches cost more. This many elements share them, and a rule's temporaries.
+_BUNDLE = 2**25
 _FIRST_STEP = [torch.ones((), device="cpu")]
 _NO_EXTRAS = {"lr_decay": 0.0, "weight_decay": 0.0, "eps": 0.0, "maximize": False}
 _HALF = (torch.float16, torch.bfloat16)
@@ -20,6 +24,10 @@ _HALF = (torch.float16, torch.bfloat16)
 
 def _widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in _HALF else x
+
+
+def _is_accelerated(x: Tensor) -> bool:
+    return bool(x.is_cuda)
 
 
 class Memory(base.Memory):
@@ -51,6 +59,26 @@ class Memory(base.Memory):
                 if value is not target:
                     target.copy_(value)
 
+    def update_all(
+        self, rule: Callable[..., Any], jobs: list[tuple[list[Variable], Tensor]]
+    ) -> None:
+        if not _is_accelerated(jobs[0][1]):
+            return super().update_all(rule, jobs)
+        bundles: list[list[list[Tensor]]] = [[]]
+        size = 0
+        for variables, tensor in jobs:
+            targets = [variable.value for variable in variables]
+            if targets[0].dtype in _HALF:
+                self.update(rule, variables, tensor)
+                continue
+            if (size := size + tensor.numel()) > _BUNDLE:
+                bundles.append([])
+                size = tensor.numel()
+            bundles[-1].append([tensor, *targets])
+        for rows in filter(None, bundles):
+            # Every rule works in place on its weight and state.
+            rule(*(Bundle(list(column)) for column in zip(*rows, strict=True)))
+
     def scatter(self, variables: list[Variable], flat: Tensor) -> None:
         targets = [variable.value for variable in variables]
         torch._foreach_copy_(targets, torch._utils._unflatten_dense_tensors(flat, targets))
@@ -61,8 +89,8 @@ class Backend(base.Backend):
     scalars = np
     reshape = staticmethod(torch.reshape)
     unstack = staticmethod(torch.unbind)
-    sqrt = staticmethod(torch.sqrt)
-    rsqrt = staticmethod(torch.rsqrt)
+    sqrt = staticmethod(operator.methodcaller("sqrt"))
+    rsqrt = staticmethod(operator.methodcaller("rsqrt"))
     at_least = staticmethod(torch.clamp_min)
     matmul = staticmethod(torch.matmul)
     eigh = staticmethod(torch.linalg.eigh)
@@ -118,7 +146,7 @@ class Backend(base.Backend):
 
     def ran_adagrad_kernel(self, g: Tensor, w: Tensor, h: Tensor, size: Tensor) -> bool:
         # The kernel walks raw memory.
-        plain = g.is_cpu and type(g) is torch.Tensor
+        plain = type(g) is torch.Tensor and g.is_cpu
         if plain := plain and g.is_contiguous() and w.is_contiguous() and h.is_contiguous():
             torch._fused_adagrad_([w], [g], [h], _FIRST_STEP, lr=-size, **_NO_EXTRAS)
         return plain
