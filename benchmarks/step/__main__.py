@@ -47,7 +47,8 @@ def jobs(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             for model in arguments.models or DEFAULT_MODELS[kind]:
                 job = {"kind": kind, "setup": setup, "model": model, "rounds": arguments.rounds}
                 if (kind, model) == ("apply", "embedding"):
-                    yield job | {"names": [*names, "no-decay"]}
+                    # Memory traffic is the limit here, not the products.
+                    yield job | {"names": [*(n for n in names if n != "products"), "no-decay"]}
                 elif kind != "memory":
                     yield job | {"names": names}
                 elif setup != "mirrored":

@@ -1,6 +1,7 @@
 """Things to time. Each can take some steps and wait for them to finish."""
 
 import contextlib
+import inspect
 import math
 import time
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from benchmarks.step.workloads import Workload
 from keras_lrr.optimizers._blocking import as_blocks, as_matrix
 
 BACKEND = keras.backend.backend()
-SHAMPOO = keras_lrr.ShampooW().get_config()
+# Not from an instance, which would start TensorFlow before its logical devices are set.
+SHAMPOO = {k: p.default for k, p in inspect.signature(keras_lrr.ShampooW).parameters.items()}
 
 OPTIMIZERS: dict[str, Callable[[], keras.Optimizer]] = {
     "AdamW": keras.optimizers.AdamW,

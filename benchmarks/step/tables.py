@@ -22,7 +22,9 @@ def ratio(above: str, below: str) -> Cell:
 
 
 def first(*names: str) -> Cell:
-    return lambda results: " / ".join(f"{results[name]['first']:.1f}" for name in names)
+    return lambda results: " / ".join(
+        f"{results[name]['first']:.1f}" if name in results else "–" for name in names
+    )
 
 
 def megabytes(name: str, *keys: str) -> Cell:
