@@ -93,7 +93,7 @@ def main() -> int:
     parser.add_argument("--backends", nargs="+", choices=SETUPS, default=SETUPS)
     parser.add_argument("--models", nargs="+", choices=DEFAULT_MODELS["apply"])
     parser.add_argument("--only", nargs="+", choices=NAMES["apply"], help="contenders to time")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--records", type=Path, default=Path(__file__).with_name("records.jsonl"))
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "performance.md")
     arguments = parser.parse_args()
