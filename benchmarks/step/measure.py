@@ -116,11 +116,11 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
         return record | {"results": {name: memory(name, workload.build(), bool(gpu))}}
     if job["kind"] == "fit":
         keras.config.set_dtype_policy("mixed_bfloat16" if gpu else "float32")
+        fits = {n: contenders.Fit(n, workload, strategy, bool(gpu)) for n in job["names"]}
+        return record | {"results": interleave(fits, job["rounds"])}
     model = workload.build()
 
     def enter(name: str) -> Contender:
-        if job["kind"] == "fit":
-            return contenders.Fit(name, workload, strategy, bool(gpu))
         if name in contenders.OPTIMIZERS:
             return contenders.Apply(name, model, strategy, bool(gpu))
         if name == "products":

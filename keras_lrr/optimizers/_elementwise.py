@@ -70,7 +70,9 @@ class Elementwise:
             and (step.decoupled or pack.positions[0] not in step.decaying)
         ]
         kept = {pack.positions[0] for pack in sparse}
-        step.densify([i for i in step.gradients if i not in kept])
+        for i, gradient in step.gradients.items():
+            if i not in kept:
+                step.gradients[i] = backend.dense(gradient, step.weights[i].shape)
         return sparse
 
     def update_rows(self, step: Step, make_rule: RuleMaker, sparse: list[Pack]) -> None:
@@ -86,28 +88,26 @@ class Elementwise:
             t, rate = step.scalars(dtype)
             return make_rule(t, rate), rate
 
-        # By type and by whether they decay, which is all that their rules differ in.
-        dense: dict[tuple[str, bool], list[tuple[list[Variable], Tensor]]] = {}
-        rules: dict[tuple[str, bool], Rule] = {}
-        for [i], dtype, state in self.large:
-            if (gradient := step.gradients.get(i)) is None:
-                continue
+        def rule_for(positions: list[int], dtype: str) -> Rule:
             rule, rate = plain(dtype)
-            if isinstance(gradient, Rows):
+            return step.with_decay(rule, step.strength(positions, dtype), rate)
+
+        # By type and by whether they decay, which is all that their rules differ in.
+        alike: dict[tuple[str, bool], list[Pack]] = {}
+        for pack in self.large:
+            [i], dtype, _ = pack
+            if isinstance(gradient := step.gradients.get(i), Rows):
                 if (strength := step.strength([i], dtype)) is not None:
-                    decay = step.with_decay(lambda _, w: (w,), strength, rate)
+                    decay = step.with_decay(lambda _, w: (w,), strength, plain(dtype)[1])
                     step.memory.update(decay, [step.weights[i]], None)
-                continue
-            if (kind := (dtype, i in step.decaying)) not in rules:
-                rules[kind] = step.with_decay(rule, step.strength([i], dtype), rate)
-            dense.setdefault(kind, []).append(([step.weights[i], *state], gradient))
-        for kind, jobs in dense.items():
-            step.memory.update_all(rules[kind], jobs)
+            elif gradient is not None:
+                alike.setdefault((dtype, i in step.decaying), []).append(pack)
+        for (dtype, _), group in alike.items():
+            jobs = [([step.weights[i], *state], step.gradients[i]) for [i], _, state in group]
+            step.memory.update_all(rule_for(group[0].positions, dtype), jobs)
         for pack in self.packs:
             if present := [i for i in pack.positions if i in step.gradients]:
-                rule, rate = plain(pack.dtype)
-                rule = step.with_decay(rule, step.strength(present, pack.dtype), rate)
-                self._update_pack(step, rule, pack, present)
+                self._update_pack(step, rule_for(present, pack.dtype), pack, present)
 
     def _update_pack(self, step: Step, rule: Rule, pack: Pack, present: list[int]) -> None:
         memory, weights = step.memory, [step.weights[i] for i in present]

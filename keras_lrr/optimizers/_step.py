@@ -1,6 +1,7 @@
 """One real update: its gradients and scalars, and weight decay."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,11 +32,6 @@ class Step:
         """The update's number and its rate, as floats."""
         return backend.scalar(self.t, dtype), backend.scalar(self.rate, dtype)
 
-    def densify(self, positions: Sequence[int]) -> None:
-        for i in positions:
-            if i in self.gradients:
-                self.gradients[i] = backend.dense(self.gradients[i], self.weights[i].shape)
-
     def strength(self, positions: Sequence[int], dtype: str) -> Tensor | None:
         """λ for these variables joined in one vector, or None if none of them decays."""
         decays = [i in self.decaying for i in positions]
@@ -44,7 +40,7 @@ class Step:
         strength = backend.scalar(self.decay, dtype)
         if all(decays):
             return strength
-        sizes = [int(np.prod(self.weights[i].shape)) for i in positions]
+        sizes = [math.prod(self.weights[i].shape) for i in positions]
         return strength * ops.convert_to_tensor(np.repeat(np.array(decays, dtype), sizes), dtype)
 
     def with_decay(self, rule: Rule, strength: Tensor | None, rate: Tensor) -> Rule:
