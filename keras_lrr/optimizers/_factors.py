@@ -5,10 +5,12 @@ batch and the order of creation are part of the saved format.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_lrr.optimizers import _roots
@@ -20,6 +22,8 @@ xp = backend.xp
 
 #: The most weights in a batch, which bounds the temporary memory of a step.
 BATCH_WEIGHTS = 2**21
+# A size of block up to the first, of which there are at most the second, is not worth compiling.
+_SMALL_SIZE, _FEW_BLOCKS = 128, 8
 
 
 def _pad(x: Tensor, side: Side, axis: int) -> Tensor:
@@ -63,6 +67,12 @@ class Factor(NamedTuple):
     statistics: Variable
     root: Variable
 
+    def forget(self, memory: Memory, share: Tensor, epsilon: float) -> None:
+        """Move the statistics towards epsilon·I by `share`: a number, or one for each block."""
+        statistics = memory[self.statistics]
+        start = epsilon * _roots.identity(statistics)
+        memory[self.statistics] = backend.blend(statistics, start, share)
+
     def accumulate(self, memory: Memory, g: Tensor) -> None:
         if self.side.size == 1:
             gram = backend.reshape(xp.sum(g * g, 3 - self.axis), self.statistics.shape)
@@ -87,10 +97,21 @@ class Batch(NamedTuple):
     matrix: tuple[int, int]
     dtype: str
     factors: list[Factor]
+    #: The gradients' running mean, shaped (batch, m, n), if there is momentum.
+    mean: Variable | None
+
+
+# State starts in NumPy, because JAX would compile each operation for each shape.
+def _zeros(shape: tuple[int, ...], dtype: str) -> Tensor:
+    return ops.convert_to_tensor(np.zeros(shape, dtype), dtype)
 
 
 def _scaled_identity(scale: float) -> Any:
-    return lambda shape, dtype: ops.zeros(shape, dtype) + scale * ops.eye(shape[1], dtype=dtype)
+    def initializer(shape: tuple[int, ...], dtype: str) -> Tensor:
+        identity = np.eye(shape[1], dtype=dtype)
+        return ops.convert_to_tensor(np.tile(scale * identity, (shape[0], 1, 1)), dtype)
+
+    return initializer
 
 
 class Factors:
@@ -100,6 +121,7 @@ class Factors:
         matrices: dict[int, Variable],
         block_size: int | None,
         epsilon: float,
+        momentum: bool,
     ) -> None:
         alike: dict[Any, list[int]] = {}
         for i, weight in matrices.items():
@@ -108,7 +130,11 @@ class Factors:
         for (matrix, dtype), positions in alike.items():
             most = max(1, BATCH_WEIGHTS // math.prod(matrix))
             for start in range(0, len(positions), most):
-                batch = Batch(positions[start : start + most], matrix, dtype, [])
+                members, mean = positions[start : start + most], None
+                if momentum:
+                    shape, name = (len(members), *matrix), f"momentum_{len(self.batches)}"
+                    mean = optimizer.add_variable(shape, _zeros, dtype, name=name)
+                batch = Batch(members, matrix, dtype, [], mean)
                 for axis, name in ((1, "left"), (2, "right")):
                     side = as_blocks(matrix[axis - 1], block_size)
                     shape = (len(batch.positions) * side.blocks, side.size, side.size)
@@ -125,30 +151,51 @@ class Factors:
                 self.batches.append(batch)
         self.factors = [factor for batch in self.batches for factor in batch.factors]
 
-    def refresh_roots(self, memory: Memory, epsilon: float, failures: Variable) -> None:
+    def refresh_roots(
+        self, memory: Memory, epsilon: float, squared: bool, failures: Variable
+    ) -> None:
         """Recompute every root, and count the blocks that failed."""
-        for factors in self._by_size():
-            statistics = _concatenate([memory[factor.statistics] for factor in factors])
-            previous = _concatenate([memory[factor.root] for factor in factors])
-            roots, failed = _roots.refresh(statistics, previous, epsilon)
+        for size, factors in self._by_size():
+            statistics = [_enlarge(memory[factor.statistics], size, epsilon) for factor in factors]
+            previous = [_enlarge(memory[factor.root], size, 0.0) for factor in factors]
+            roots, failed = _roots.refresh(
+                _concatenate(statistics), _concatenate(previous), epsilon, squared
+            )
             memory.count(failures, failed)
             start = 0
             for factor in factors:
-                memory[factor.root] = roots[start : start + factor.root.shape[0]]
-                start += factor.root.shape[0]
+                blocks, own, _ = factor.root.shape
+                memory[factor.root] = roots[start : start + blocks, :own, :own]
+                start += blocks
 
-    def _by_size(self) -> Iterator[list[Factor]]:
+    def _by_size(self) -> Iterator[tuple[int, list[Factor]]]:
         """Factors whose roots can be taken together: fewer calls to compile and to launch."""
+        counts: Counter[int] = Counter()
+        for factor in self.factors:
+            counts[factor.side.size] += factor.root.shape[0]
+        small = [size for size in counts if 1 < size <= _SMALL_SIZE]
+        shared = {size: max(small) for size in small if counts[size] <= _FEW_BLOCKS}
         # Joining them takes memory, which only a GPU repays on large blocks.
         most = 2**20 if backend.on_cpu() else 2**24
-        waiting: dict[Any, list[Factor]] = {}
+        waiting: dict[tuple[int, str], list[Factor]] = {}
         for factor in self.factors:
-            group = waiting.setdefault((factor.side.size, factor.root.dtype), [])
-            if group and sum(math.prod(f.root.shape) for f in [*group, factor]) > most:
-                yield group[:]
+            size = shared.get(factor.side.size, factor.side.size)
+            group = waiting.setdefault((size, factor.root.dtype), [])
+            if group and size**2 * sum(f.root.shape[0] for f in [*group, factor]) > most:
+                yield size, group[:]
                 group.clear()
             group.append(factor)
-        yield from waiting.values()
+        yield from ((size, group) for (size, _), group in waiting.items())
+
+
+def _enlarge(blocks: Tensor, size: int, diagonal: float) -> Tensor:
+    """Add rows and columns that stand apart from the real ones, and so do not change their root."""
+    count, own, _ = blocks.shape
+    if own == size:
+        return blocks
+    dtype = keras.backend.standardize_dtype(blocks.dtype)
+    frame = ops.zeros((count, size, size), dtype) + diagonal * ops.eye(size, dtype=dtype)
+    return xp.concatenate([xp.concatenate([blocks, frame[:, :own, own:]], 2), frame[:, own:]], 1)
 
 
 def _concatenate(tensors: list[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Inverse fourth roots of batches of symmetric matrices, shaped (blocks, size, size)."""
+"""Inverse fourth or square roots of batches of symmetric matrices, shaped (blocks, size, size)."""
 
 import functools
 
@@ -15,14 +15,14 @@ _MATRIX = (1, 2)
 _MAX_TURNS = 100
 
 
-def _identity(like: Tensor) -> Tensor:
+def identity(like: Tensor) -> Tensor:
     return ops.eye(like.shape[-1], dtype=keras.backend.standardize_dtype(like.dtype))
 
 
-def by_eigh(matrices: Tensor, floor: Tensor) -> Tensor:
+def by_eigh(matrices: Tensor, floor: Tensor, power: float = -0.25) -> Tensor:
     """The roots, with eigenvalues raised to `floor`, shaped (blocks, 1, 1)."""
     values, vectors = backend.eigh(matrices)
-    half = vectors * backend.at_least(values[:, None, :], floor) ** -0.125
+    half = vectors * backend.at_least(values[:, None, :], floor) ** (power / 2)
     return backend.exact_matmul(half, xp.swapaxes(half, 1, 2))
 
 
@@ -33,14 +33,14 @@ def by_newton(matrices: Tensor) -> Tensor:
     negative eigenvalues, along which M runs away, but only after every eigenvalue well above
     the rounding has converged. A block stops there, with the rest resolved as well as by `eigh`.
     """
-    identity, product = _identity(matrices), backend.exact_matmul
+    eye, product = identity(matrices), backend.exact_matmul
     tolerance = 8 * float(np.finfo(keras.backend.standardize_dtype(matrices.dtype)).eps)
 
     def distance(m: Tensor) -> Tensor:
-        return xp.sum(xp.square(m - identity), _MATRIX, keepdims=True)
+        return xp.sum(xp.square(m - eye), _MATRIX, keepdims=True)
 
     def turn(x: Tensor, m: Tensor, error: Tensor, active: Tensor) -> tuple[Tensor, ...]:
-        factor = 1.25 * identity - 0.25 * m
+        factor = 1.25 * eye - 0.25 * m
         square = product(factor, factor)
         new_m = product(product(square, square), m)
         new_error = distance(new_m)
@@ -49,28 +49,35 @@ def by_newton(matrices: Tensor) -> Tensor:
         return x, m, new_error, accept & (error > tolerance)
 
     norm = xp.sqrt(xp.sum(xp.square(matrices), _MATRIX, keepdims=True))
-    start = (identity * norm**-0.25, matrices / norm, distance(matrices / norm), norm > 0)
+    start = (eye * norm**-0.25, matrices / norm, distance(matrices / norm), norm > 0)
     return ops.while_loop(lambda *state: xp.any(state[3]), turn, start, _MAX_TURNS)[0]
 
 
-def refresh(statistics: Tensor, previous: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def refresh(
+    statistics: Tensor, previous: Tensor, epsilon: float, squared: bool = False
+) -> tuple[Tensor, Tensor]:
     """New roots, and which blocks failed and so kept their `previous` one."""
-    return backend.each_block(functools.partial(_refresh, epsilon=epsilon), statistics, previous)
+    one = functools.partial(_refresh, epsilon=epsilon, squared=squared)
+    return backend.each_block(one, statistics, previous)
 
 
-def _refresh(statistics: Tensor, previous: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def _refresh(
+    statistics: Tensor, previous: Tensor, epsilon: float, squared: bool
+) -> tuple[Tensor, Tensor]:
+    power = -0.5 if squared else -0.25
     usable = xp.all(xp.isfinite(statistics), _MATRIX, keepdims=True)
     if statistics.shape[-1] == 1:
-        roots = backend.at_least(statistics, epsilon) ** -0.25
+        roots = backend.at_least(statistics, epsilon) ** power
     else:
         # `eigh` raises or hangs on NaN, and overflows on large entries.
-        matrices = xp.where(usable, statistics, _identity(statistics))
+        matrices = xp.where(usable, statistics, identity(statistics))
         largest = xp.amax(xp.abs(matrices), _MATRIX, keepdims=True)
         matrices = matrices / largest
         if backend.prefers_newton():
             roots = by_newton(matrices)
+            roots = backend.exact_matmul(roots, roots) if squared else roots
         else:
-            roots = by_eigh(matrices, backend.at_least(epsilon / largest, 1e-37))
-        roots = roots * largest**-0.25
+            roots = by_eigh(matrices, backend.at_least(epsilon / largest, 1e-37), power)
+        roots = roots * largest**power
     usable = usable & xp.all(xp.isfinite(roots), _MATRIX, keepdims=True)
     return xp.where(usable, roots, previous), xp.logical_not(usable)

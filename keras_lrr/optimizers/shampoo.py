@@ -2,21 +2,35 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_lrr import _checks
+from keras_lrr.optimizers import _summary
 from keras_lrr.optimizers._backend import Tensor, Variable, backend
 from keras_lrr.optimizers._blocking import as_matrix
 from keras_lrr.optimizers._factors import Batch, Factors
-from keras_lrr.optimizers._keras import label, state_dtype
+from keras_lrr.optimizers._keras import label
 from keras_lrr.optimizers._step import Step
 from keras_lrr.optimizers.adagradw import Rescheduled
 
 #: The most memory that factors and roots may take with `block_size=None`.
 WHOLE_FACTOR_LIMIT_GIB = 4
+#: With `squared`, an m × n update has this many times (m·n)^(1/4) as its norm. The plain rule's
+#: updates are of about that size at the default intervals, so the two take similar rates.
+SQUARED_NORM = 1.5
+
+
+def _shares(step: Step, batch: Batch, share: float, blocks: int = 1) -> Tensor:
+    """`share` for each block of the batch, but 0 where its variable has no gradient."""
+    given = [i in step.gradients for i in batch.positions]
+    if all(given):
+        return share
+    return ops.convert_to_tensor(share * np.repeat(given, blocks)[:, None, None], batch.dtype)
 
 
 @keras.saving.register_keras_serializable(package="keras_lrr")
@@ -49,6 +63,10 @@ class ShampooW(Rescheduled):
             √statistics_interval · (m·n)^(1/4), against stale roots. None turns the bound off.
         reschedule: False drops √t.
         decoupled: False adds λ·W to the gradient instead, after any clipping.
+        momentum: Above 0, matrices precondition a Nesterov average of their gradients.
+        statistics_decay: Below 1, each statistics step keeps only this share of L and R.
+        squared: True takes the roots to the power −1/2, and gives each m × n update the norm
+            1.5·(m·n)^(1/4), which leaves `max_update_ratio` nothing to do.
         **kwargs: Keras's base arguments, such as `clipnorm` and `use_ema`.
 
     Attributes:
@@ -68,6 +86,9 @@ class ShampooW(Rescheduled):
         "max_update_ratio",
         "reschedule",
         "decoupled",
+        "momentum",
+        "statistics_decay",
+        "squared",
     )
 
     def __init__(
@@ -81,6 +102,10 @@ class ShampooW(Rescheduled):
         max_update_ratio: float | None = 2.0,
         reschedule: bool = True,
         decoupled: bool = True,
+        *,
+        momentum: float = 0.0,
+        statistics_decay: float = 1.0,
+        squared: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -93,14 +118,36 @@ class ShampooW(Rescheduled):
         if max_update_ratio is not None:
             max_update_ratio = _checks.positive("max_update_ratio", max_update_ratio)
         self.max_update_ratio = max_update_ratio
+        self.momentum = _checks.beta("momentum", momentum)
+        self.statistics_decay = _checks.fraction("statistics_decay", statistics_decay)
+        self.squared = _checks.flag("squared", squared)
+
+    def summary(
+        self,
+        variables: keras.Layer | Sequence[Variable] | None = None,
+        print_fn: Callable[[str], Any] = print,
+    ) -> None:
+        """Print each variable's matrix, blocks and state memory. Nothing is allocated.
+
+        Args:
+            variables: A model or its variables. By default, those that the optimizer is built for.
+            print_fn: What to call with the table.
+        """
+        if variables is None and not self.built:
+            raise ValueError("The optimizer has no variables yet: call `summary(model)`.")
+        if isinstance(variables, keras.Layer) and not variables.built:
+            raise ValueError("The model has no variables yet: build it, or give it an `Input`.")
+        variables = getattr(variables, "trainable_variables", variables)
+        weights = self._plan.weights if variables is None else variables
+        ruled = [weight for weight in weights if self._follows_rule(weight)]
+        print_fn(_summary.table(ruled, self.block_size, bool(self.momentum)))
 
     def _slots(self) -> dict[str, float]:
         return {"squares": 1e-10}
 
     def _check_variables(self, variables: list[Variable]) -> None:
         def gib(variable: Variable) -> float:
-            entries = 2 * sum(side**2 for side in as_matrix(variable.shape) or ())
-            return entries * (8 if state_dtype(variable) == "float64" else 4) / 2**30
+            return _summary.state_bytes(variable, None) / 2**30 if as_matrix(variable.shape) else 0
 
         if self.block_size is None and (total := sum(map(gib, variables))) > WHOLE_FACTOR_LIMIT_GIB:
             largest = max(variables, key=gib)
@@ -115,7 +162,7 @@ class ShampooW(Rescheduled):
         self.failed_roots = self.add_variable((), dtype="int", name="failed_roots")
         self.bounded_updates = self.add_variable((), dtype="int", name="bounded_updates")
         matrices = {i: w for i, w in weights.items() if as_matrix(w.shape)}
-        self._factors = Factors(self, matrices, self.block_size, self.epsilon)
+        self._factors = Factors(self, matrices, self.block_size, self.epsilon, bool(self.momentum))
         return {i: w for i, w in weights.items() if i not in matrices}
 
     def _before_update(self, step: Step) -> None:
@@ -131,10 +178,13 @@ class ShampooW(Rescheduled):
             for batch in self._batches(step):
                 gradient = self._gradient(step, batch)
                 for factor in batch.factors:
+                    if self.statistics_decay < 1:
+                        share = _shares(step, batch, 1 - self.statistics_decay, factor.side.blocks)
+                        factor.forget(memory, share, self.epsilon)
                     factor.accumulate(memory, gradient)
 
         def refresh_roots() -> None:
-            self._factors.refresh_roots(memory, self.epsilon, self.failed_roots)
+            self._factors.refresh_roots(memory, self.epsilon, self.squared, self.failed_roots)
 
         def catch_up() -> None:
             memory.when(statistics_due, gather_statistics, statistics)
@@ -147,11 +197,16 @@ class ShampooW(Rescheduled):
         super()._update_dense(step)
         for batch in self._batches(step):
             writes = [self.bounded_updates, *(step.weights[i] for i in batch.positions)]
+            writes += [] if batch.mean is None else [batch.mean]
             step.memory.in_turn(functools.partial(self._update_batch, step, batch), writes, step.t)
 
     def _update_batch(self, step: Step, batch: Batch) -> None:
         t, rate = step.scalars(batch.dtype)
         update = self._gradient(step, batch)
+        if batch.mean is not None:
+            share = _shares(step, batch, 1 - self.momentum)
+            step.memory[batch.mean] = backend.blend(step.memory[batch.mean], update, share)
+            update = update + self.momentum * (step.memory[batch.mean] - update)
         for factor in batch.factors:
             update = factor.precondition(step.memory, update)
         gains = self._gains(step, update, batch, t)
@@ -160,8 +215,14 @@ class ShampooW(Rescheduled):
                 self._descend(step, i, u, -rate * gain, rate, batch.dtype)
 
     def _gains(self, step: Step, update: Tensor, batch: Batch, t: Tensor) -> list[Tensor]:
-        """√t for each matrix of the batch, less where its update is over the bound."""
+        """What to multiply each matrix of the batch by: √t, unless its norm is set or bounded."""
+        if self.statistics_decay < 1 and not self.squared:
+            # Statistics that forget stop growing, and so must the factor that undoes their growth.
+            t = backend.scalars.minimum(t, self.statistics_interval / (1 - self.statistics_decay))
         gain = self._gain(t)
+        if self.squared:
+            norm = gain / t**0.5 * (SQUARED_NORM * math.prod(batch.matrix) ** 0.25)
+            return backend.unstack(norm / backend.at_least(backend.norm(update, (1, 2)), 1e-10))
         if self.max_update_ratio is None:
             return [gain] * len(batch.positions)
         bound = self.max_update_ratio * self.statistics_interval**0.5

@@ -13,9 +13,11 @@ BACKEND = keras.backend.backend()
 # Short intervals and small blocks, so that a few steps reach every branch. The large epsilon
 # keeps Shampoo's factors well conditioned, so that float32 can be held to a tight tolerance.
 SHAMPOO = {"statistics_interval": 2, "root_interval": 3, "block_size": 5, "epsilon": 1e-2}
+EXTRAS = {"momentum": 0.8, "statistics_decay": 0.7, "squared": True}
 SETTINGS = {
     "AdaGradW": {"learning_rate": 0.01},
     "ShampooW": {"learning_rate": 0.01, **SHAMPOO},
+    "ShampooW-extras": {"learning_rate": 0.01, **SHAMPOO, **EXTRAS},
     "Shampoo": {"learning_rate": 0.01, **SHAMPOO},
     "WuCAdam": {"total_steps": 30, "warmup_steps": 8},
     "RAdam": {"learning_rate": 0.01},
@@ -28,8 +30,12 @@ SHAPES = [(3,), (7, 4), (5000,), (1025, 5)]
 MODES = {"tensorflow": ["eager", "graph", "xla"], "jax": ["eager", "jit"]}.get(BACKEND, ["eager"])
 
 
+def kind(name):
+    return getattr(keras_lrr, name.removesuffix("-extras"))
+
+
 def make(name, **overrides):
-    return getattr(keras_lrr, name)(**{"weight_decay": 0.1, **SETTINGS[name], **overrides})
+    return kind(name)(**{"weight_decay": 0.1, **SETTINGS[name], **overrides})
 
 
 def problem(shapes=SHAPES, steps=7, scale=1.0, seed=0):

@@ -22,9 +22,9 @@ def blocks(side, block_size):
     return [slice(start, min(start + size, side)) for start in range(0, side, size)]
 
 
-def inverse_root(matrix, epsilon):
+def inverse_root(matrix, epsilon, power=-0.25):
     values, vectors = np.linalg.eigh(matrix)
-    return (vectors * np.maximum(values, epsilon) ** -0.25) @ vectors.T
+    return (vectors * np.maximum(values, epsilon) ** power) @ vectors.T
 
 
 class AdaGrad:
@@ -46,7 +46,7 @@ class Shampoo(AdaGrad):
     def __init__(self, w, config):
         super().__init__(w, config, h0=1e-10)
         self.shape = matrix_shape(self.w.shape)
-        self.bounded = 0
+        self.bounded = self.mean = 0
         if self.shape:
             self.blocks = [blocks(side, config["block_size"]) for side in self.shape]
             self.roots = [[np.eye(b.stop - b.start) for b in side] for side in self.blocks]
@@ -59,13 +59,22 @@ class Shampoo(AdaGrad):
         if t < c["statistics_interval"] or t % c["statistics_interval"] == 0:
             for side, rows in enumerate((g, g.T)):
                 for factor, block in zip(self.factors[side], self.blocks[side], strict=True):
+                    start = c["epsilon"] * np.eye(len(factor))
+                    factor[:] = start + c["statistics_decay"] * (factor - start)
                     factor += rows[block] @ rows[block].T
         if (t < c["root_interval"] and math.log2(t).is_integer()) or t % c["root_interval"] == 0:
-            self.roots = [[inverse_root(f, c["epsilon"]) for f in side] for side in self.factors]
-        u = g
+            floor, power = c["epsilon"], -0.5 if c["squared"] else -0.25
+            self.roots = [[inverse_root(f, floor, power) for f in side] for side in self.factors]
+        beta = c["momentum"]
+        self.mean = beta * self.mean + (1 - beta) * g
+        u = beta * self.mean + (1 - beta) * g
         for roots, parts in zip(self.roots, self.blocks, strict=True):
             u = np.concatenate([r @ u[b] for r, b in zip(roots, parts, strict=True)]).T
-        if c["max_update_ratio"] is not None:
+        if c["statistics_decay"] < 1 and not c["squared"]:
+            t = min(t, c["statistics_interval"] / (1 - c["statistics_decay"]))
+        if c["squared"]:
+            u = u * 1.5 * g.size**0.25 / (math.sqrt(t) * max(np.linalg.norm(u), 1e-10))
+        elif c["max_update_ratio"] is not None:
             bound = c["max_update_ratio"] * math.sqrt(c["statistics_interval"]) * g.size**0.25
             if (norm := math.sqrt(t) * np.linalg.norm(u)) > bound:
                 u, self.bounded = u * bound / norm, self.bounded + 1

@@ -1,4 +1,4 @@
-"""Writes the saved models that every later release must open. Never overwrite a released set.
+"""Writes the saved models that every later release must open. It adds only those that are missing.
 
 Run it on the oldest supported Keras, which cannot read the layers that a newer one saves.
 """
@@ -17,10 +17,13 @@ def outputs(model):
     return array(model(DATA[0]))
 
 
+def continued():
+    """By name, each saved model's outputs after one more epoch."""
+    return {name: y for file in FOLDER.glob("continued*.npz") for name, y in np.load(file).items()}
+
+
 if __name__ == "__main__":
-    FOLDER.mkdir(parents=True)
-    continued = {}
-    for name in SETTINGS:
+    for name in SETTINGS.keys() - continued().keys():
         # One variable too large to be packed, and two matrices of one shape.
         table = keras.layers.Embedding(4100, 1, "zeros")
         hidden = [keras.layers.Dense(7, "tanh") for _ in range(3)]
@@ -33,5 +36,4 @@ if __name__ == "__main__":
         fit(model, DATA)
         model.save(FOLDER / f"{name}.keras")
         fit(model, DATA)
-        continued[name] = outputs(model)
-    np.savez(FOLDER / "continued.npz", **continued)
+        np.savez(FOLDER / f"continued-{name}.npz", **{name: outputs(model)})

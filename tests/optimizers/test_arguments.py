@@ -7,7 +7,7 @@ import sys
 import keras
 import numpy as np
 import pytest
-from harness import BACKEND, SETTINGS, every_optimizer, make
+from harness import BACKEND, SETTINGS, every_optimizer, kind, make
 
 import keras_lrr
 
@@ -21,6 +21,9 @@ SHAMPOO = {
     "root_interval": 500,
     "block_size": 1152,
     "max_update_ratio": 2.0,
+    "momentum": 0,
+    "statistics_decay": 1,
+    "squared": False,
 }
 ADAM = {
     "learning_rate": 1e-3,
@@ -44,6 +47,9 @@ BAD = [
     *(("ShampooW", a, v) for a in ("statistics_interval", "root_interval") for v in (0, 2.5, None)),
     ("ShampooW", "block_size", 0),
     ("ShampooW", "max_update_ratio", 0),
+    ("ShampooW", "momentum", 1),
+    ("ShampooW", "statistics_decay", 1.5),
+    ("ShampooW", "squared", 2),
     ("AdaGradW", "learning_rate", "0.1"),
     ("AdaGradW", "learning_rate", np.inf),
     ("AdaGradW", "decoupled", "no"),
@@ -58,9 +64,9 @@ BAD = [
 ]
 
 
-@every_optimizer
+@pytest.mark.parametrize("name", DEFAULTS)
 def test_defaults(name):
-    optimizer = getattr(keras_lrr, name)(**({"total_steps": 100} if name == "WuCAdam" else {}))
+    optimizer = kind(name)(**({"total_steps": 100} if name == "WuCAdam" else {}))
     assert isinstance(optimizer, keras.optimizers.Optimizer)
     assert {k: optimizer.get_config()[k] for k in DEFAULTS[name]} == pytest.approx(DEFAULTS[name])
 

@@ -63,16 +63,16 @@ def test_three_batches_of_4_equal_one_of_12(name):
 
 def test_discarded_batches_compute_no_roots(monkeypatch):
     # Count in the state itself: each root taken adds one to the last.
-    def count(statistics, previous, epsilon):
+    def count(statistics, previous, *settings):
         return previous + 1, ops.zeros((1,), "bool")
 
     calls = []
     if harness.BACKEND == "jax":  # It could also compute a root and then drop it.
         import jax
 
-        def count(statistics, previous, epsilon, count=count):
+        def count(statistics, previous, *settings, count=count):
             jax.debug.callback(lambda: calls.append(1))
-            return count(statistics, previous, epsilon)
+            return count(statistics, previous)
 
     monkeypatch.setattr(_roots, "refresh", count)
     optimizer = make("ShampooW", gradient_accumulation_steps=3, root_interval=5)

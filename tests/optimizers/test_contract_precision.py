@@ -83,7 +83,8 @@ def test_hard_gradients_leave_everything_finite(name, mode):
     # The last step brings new directions to stale roots.
     history = [kinds] * 6 + [[1e15 * rng.standard_normal(g.shape) for g in kinds]]
     intervals = {"statistics_interval": 2, "root_interval": 3} if "Shampoo" in name else {}
-    optimizer = make(name) if name == "WuCAdam" else getattr(keras_lrr, name)(**intervals)
+    extras = harness.EXTRAS if name.endswith("extras") else {}
+    optimizer = make(name) if name == "WuCAdam" else harness.kind(name)(**intervals, **extras)
     variables = variables_of([np.ones(g.shape) for g in kinds])
     train(optimizer, variables, history, mode)
     assert_finite(variables + optimizer.variables)

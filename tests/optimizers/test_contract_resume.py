@@ -4,7 +4,6 @@ import json
 import warnings
 
 import keras
-import numpy as np
 import pytest
 from harness import (
     array,
@@ -143,7 +142,7 @@ def test_files_of_format_1_open_and_continue(name):
         model = keras.saving.load_model(saved_models.FOLDER / f"{name}.keras")
     assert int(model.optimizer.iterations) == 5
     fit(model, saved_models.DATA)
-    expected = np.load(saved_models.FOLDER / "continued.npz")[name]
+    expected = saved_models.continued()[name]
     assert_close([saved_models.outputs(model)], [expected], atol=2e-5)
 
 

@@ -26,7 +26,7 @@ def test_every_rank_follows_the_rule(name, mode):
     assert_follows_oracle(make(name), *problem(EVERY_RANK, steps=13), mode)
 
 
-@pytest.mark.parametrize("name", ["AdaGradW", "ShampooW"])
+@pytest.mark.parametrize("name", ["AdaGradW", "ShampooW", "ShampooW-extras"])
 @pytest.mark.parametrize("reschedule", [False, True])
 @pytest.mark.parametrize("decoupled", [False, True])
 def test_switches(name, reschedule, decoupled):
@@ -44,9 +44,10 @@ def test_block_sizes(block_size):
     assert_follows_oracle(make("ShampooW", block_size=block_size), *problem([(10, 7), (10, 7)]))
 
 
-def test_a_vocabulary_keeps_its_diagonal():
+@pytest.mark.parametrize("name", ["ShampooW", "ShampooW-extras"])
+def test_a_vocabulary_keeps_its_diagonal(name):
     weights, history = problem([(8193, 3), (3, 8193)], steps=4)
-    assert_follows_oracle(make("ShampooW", block_size=10_000), weights, history)
+    assert_follows_oracle(make(name, block_size=10_000), weights, history)
 
 
 @pytest.mark.parametrize("reschedule", [False, True])
@@ -58,6 +59,18 @@ def test_a_stale_root_is_bounded(reschedule, jump):
     oracles = assert_follows_oracle(optimizer, weights, history)
     assert [o.bounded for o in oracles] == [1, 0]
     assert int(optimizer.bounded_updates) == 1
+
+
+def test_forgetting_statistics_stop_the_rescheduling_too():
+    optimizer = make("ShampooW", statistics_decay=0.5)
+    assert_follows_oracle(optimizer, *problem([(7, 4)], steps=12), harness.MODES[-1])
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_momentum_and_statistics_wait_while_a_matrix_has_no_gradient():
+    weights, history = problem([(7, 4), (7, 4)], steps=8)
+    history[3][0] = history[4][1] = None
+    assert_follows_oracle(make("ShampooW-extras"), weights, history)
 
 
 def test_the_bound_can_be_turned_off():
@@ -97,6 +110,9 @@ def test_betas(name, betas):
     block_size=st.none() | st.integers(1, 9),
     statistics_interval=st.integers(1, 5),
     root_interval=st.integers(1, 9),
+    momentum=st.sampled_from([0, 0.9]),
+    statistics_decay=st.sampled_from([1, 0.6, 0]),
+    squared=st.booleans(),
 )
 def test_shampoo_with_any_shapes_and_intervals(shapes, **arguments):
     weights, history = problem(shapes, steps=10, scale=0.3)
