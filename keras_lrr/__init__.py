@@ -1,5 +1,6 @@
 """AdaGradW, ShampooW and WuC-Adam for Keras 3, with their schedules."""
 
+from keras_lrr.callbacks import OptimizerMonitor
 from keras_lrr.optimizers import AdaBelief, AdaGradW, RAdam, Shampoo, ShampooW, WuCAdam
 from keras_lrr.schedules import CosineAnnealing, StepDecay, WarmupCosine
 
@@ -9,6 +10,7 @@ __all__ = [
     "AdaBelief",
     "AdaGradW",
     "CosineAnnealing",
+    "OptimizerMonitor",
     "RAdam",
     "Shampoo",
     "ShampooW",
