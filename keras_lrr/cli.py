@@ -4,7 +4,7 @@ import argparse
 import hashlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,7 +15,7 @@ from keras_lrr.experiments import devices, methods, papers, recipe, tables
 from keras_lrr.experiments.errors import ExperimentError, require_known
 from keras_lrr.experiments.recipe import Recipe
 
-_COMPARED = "adamw,adagradw,shampoow,wuc-adam"
+_COMPARED = ",".join(methods.COMPARED)
 _FILTERS = {
     "datasets": "data",
     "models": "model",
@@ -57,6 +57,31 @@ def _train(args: argparse.Namespace) -> None:
     _carry_out(args, "train", [(args.optimizer, methods.default_recipe(**_changes(args)))])
 
 
+def _tune(args: argparse.Namespace) -> None:
+    from keras_lrr.experiments import tuning
+    from keras_lrr.experiments.runner import Runner
+
+    start = methods.default_recipe(**_changes(args))
+    out = args.out or _default_folder("tune", _changes(args))
+    with Runner("tune", out, _devices(args)) as runner:
+        runs, best = tuning.search(runner, start, args.trials)
+        runner.report()
+    print(f"\n{tables.trials(runs)}\n\nResults and plots are in {out}")
+    print(
+        f"The best, for {best.recipe.epochs} epochs of {best.steps_per_epoch} batches of "
+        f"{best.recipe.batch_size}:\n\n"
+        f"optimizer = {methods.as_python(best.recipe, best.steps_per_epoch)}"
+    )
+
+
+def _schedule(args: argparse.Namespace) -> None:
+    from keras_lrr.experiments import schedule_plot
+
+    out = args.out or Path("runs", f"schedule-{_digest([args.schedules, args.steps])}.png")
+    schedule_plot.draw(args.schedules, args.steps, out)
+    print(f"Wrote {out}")
+
+
 def _reproduce(args: argparse.Namespace) -> None:
     require_known("experiment", args.name, papers.experiments())
     experiment = papers.experiments()[args.name]
@@ -95,11 +120,13 @@ def _carry_out(
         print(f"{tables.plan(plan)}\n\nRuns: {len(plan)}")
         return
     # Imported here so that --help and --dry-run need none of the extras.
-    from keras_lrr.experiments import runner
+    from keras_lrr.experiments.runner import Runner
 
     out = args.out or _default_folder(study, _changes(args))
     used = _devices(args)
-    records = runner.run(study, plan, out, used)
+    with Runner(study, out, used) as runner:
+        records = runner.run(plan)
+        runner.report()
     if experiment:
         print(f"\n{tables.reproduction(experiment, records, whole=False)}")
     else:
@@ -111,8 +138,11 @@ def _carry_out(
 def _default_folder(study: str, changes: dict[str, Any]) -> Path:
     """Name a folder after the settings, so that the same command finds its runs again."""
     settings = {name: value for name, value in changes.items() if name != "seed"}
-    text = json.dumps([keras.backend.backend(), settings], sort_keys=True)
-    return Path("runs", f"{study}-{hashlib.sha256(text.encode()).hexdigest()[:6]}")
+    return Path("runs", f"{study}-{_digest([keras.backend.backend(), settings])}")
+
+
+def _digest(settings: Any) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:6]
 
 
 def _devices(args: argparse.Namespace) -> devices.Devices:
@@ -159,19 +189,34 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--step-epochs", type=float, metavar="X", help="default 30%% of the run")
     train.add_argument("--warmup-epochs", type=float, metavar="X", help="default 5%% for cosine")
 
+    tune = command("tune", _tune, "search the rate and the decay on a validation split")
+    tune.add_argument("--optimizer", default="shampoow", help=f"default shampoow; {optimizers}")
+    tune.add_argument("--trials", type=_count, default=12, metavar="N", help="default 12")
+    _add_option(tune.add_argument)
+
     reproduce = command("reproduce", _reproduce, "run an experiment from one of the papers")
     reproduce.add_argument("name", help=", ".join(papers.experiments()))
     for flag in _FILTERS:
         reproduce.add_argument(f"--{flag}", type=_names, metavar="A,B", help="run only these")
     reproduce.add_argument("--seeds", type=_count, metavar="N", help="default: as in the paper")
 
-    for sub in (compare, train):
-        sub.add_argument("--model", help=f"default mlp; {networks}")
+    for sub in (compare, train, tune):
+        sub.add_argument("--model", help=f"default mlp; a .keras file, or {networks}")
     for sub in (train, reproduce):
         _add_optimizer_settings(sub)
     for sub in (compare, train, reproduce):
+        sub.add_argument("--dry-run", action="store_true", help="list the runs, and touch no data")
+    for sub in (compare, train, tune, reproduce):
         _add_run_settings(sub)
         _add_device_settings(sub)
+    tune.set_defaults(validation=0.1)
+
+    schedule = command("schedule", _schedule, "plot learning-rate schedules")
+    schedule.add_argument(
+        "schedules", nargs="+", metavar="SCHEDULE", help='such as "CosineAnnealing(0.01, 5000)"'
+    )
+    schedule.add_argument("--steps", type=_count, metavar="N", help="default: the whole schedule")
+    schedule.add_argument("--out", type=Path, metavar="FILE", help="default: a PNG under runs/")
 
     report = command("report", _report, "make a folder's tables and plots again from its runs")
     report.add_argument("folder", type=Path)
@@ -183,6 +228,10 @@ def _add_optimizer_settings(parser: argparse.ArgumentParser) -> None:
     add("--learning-rate", type=float, metavar="X")
     add("--max-learning-rate", type=float, metavar="X", help="the peak of warmup-cosine")
     add("--weight-decay", type=float, metavar="X")
+    _add_option(add)
+
+
+def _add_option(add: Callable[..., Any]) -> None:
     add(
         "--option",
         dest="options",
@@ -203,7 +252,6 @@ def _add_run_settings(parser: argparse.ArgumentParser) -> None:
     add("--image-size", type=_count, metavar="N", help="resize images to N x N")
     add("--precision", help=f"{', '.join(recipe.PRECISIONS)}; default mixed_bfloat16 on a GPU")
     add("--out", type=Path, metavar="DIR", help="default: under runs/, named after the settings")
-    add("--dry-run", action="store_true", help="list the runs, and touch no data")
 
 
 def _add_device_settings(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,9 @@
 import hashlib
 import numbers
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,20 @@ class Dataset:
     train: Split
     validation: Split | None
     test: Split
+
+    def viewed(self, input_shape: tuple[int, ...], raw: bool) -> "Dataset":
+        """Return the same data in another shape of the same size, and if `raw`, unstandardised."""
+        changes: dict[str, Any] = {"input_shape": input_shape}
+        if raw:
+            mean = self.train.normalisation.mean
+            changes["normalisation"] = Normalisation(np.zeros_like(mean), np.ones_like(mean))
+        return replace(
+            self,
+            input_shape=input_shape,
+            train=replace(self.train, **changes),
+            validation=self.validation and replace(self.validation, **changes),
+            test=replace(self.test, **changes),
+        )
 
 
 def load(

@@ -68,16 +68,18 @@ def _ahead(batches: Iterator[Batch], depth: int) -> Generator[Batch, None, None]
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def for_training(split: Split, recipe: Recipe, first_epoch: int, share: slice) -> Feed:
+def for_training(
+    split: Split, recipe: Recipe, first_epoch: int, share: slice, binary: bool = False
+) -> Feed:
     """Feed every epoch from `first_epoch` on, so that one epoch's end overlaps the next's start.
 
-    `share` is this process's part of each batch.
+    `share` is this process's part of each batch. With `binary`, a label is one column of two.
     """
     epochs = range(first_epoch, recipe.epochs)
 
     def stream() -> Iterator[Batch]:
         for x, y in itertools.chain.from_iterable(map(one_epoch, epochs)):
-            yield x[share], _as_rows(y[share], split.classes)
+            yield x[share], _as_rows(y[share], split.classes, binary)
 
     def one_epoch(epoch: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         return split.batches(
@@ -92,14 +94,15 @@ def for_training(split: Split, recipe: Recipe, first_epoch: int, share: slice) -
     return Feed(stream, length, _bytes(split, recipe.batch_size))
 
 
-def for_evaluation(split: Split, batch_size: int, share: slice) -> Feed:
+def for_evaluation(split: Split, batch_size: int, share: slice, binary: bool = False) -> Feed:
     """Feed every image once. Rows of weight 0 fill the last batch."""
 
     def stream() -> Iterator[Batch]:
         for x, y in split.batches(batch_size):
             rows = np.arange(batch_size)[share]
             real = rows < len(x)
-            yield x[rows * real], _as_rows(y[rows * real], split.classes), real.astype(np.float32)
+            labels = _as_rows(y[rows * real], split.classes, binary)
+            yield x[rows * real], labels, real.astype(np.float32)
 
     return Feed(stream, math.ceil(len(split) / batch_size), _bytes(split, batch_size))
 
@@ -117,5 +120,6 @@ def _bytes(split: Split, batch_size: int) -> int:
     return 4 * batch_size * (math.prod(split.input_shape) + split.classes)
 
 
-def _as_rows(y: np.ndarray, classes: int) -> np.ndarray:
-    return y if y.ndim == 2 else (y[:, None] == np.arange(classes)).astype(np.float32)
+def _as_rows(y: np.ndarray, classes: int, binary: bool) -> np.ndarray:
+    rows = y if y.ndim == 2 else (y[:, None] == np.arange(classes)).astype(np.float32)
+    return rows[:, 1:].copy() if binary else rows

@@ -12,7 +12,12 @@ from keras_lrr.experiments.records import Record
 
 _REPORT_FILES = ("results.csv", "report.md", "curves*.png")
 # Outside the papers a folder is one comparison, so its cells must agree in all of these.
-_COMMON = ("data", "model", "epochs", "batch_size", "augmentation", "precision", "backend")
+_TASK = ("data", "model", "batch_size", "augmentation", "precision", "backend")
+_COMMON = {
+    "compare": (*_TASK, "epochs"),
+    "train": (*_TASK, "epochs"),
+    "tune": (*_TASK, "optimizer", "options"),
+}
 
 
 class Folder:
@@ -50,6 +55,8 @@ class Folder:
             for pattern in _REPORT_FILES:
                 for file in self.path.glob(pattern):
                     raise ExperimentError(f"{file} would be overwritten. Choose another --out.")
+        for old in stored:
+            planned = [record.following(old) for record in planned]
         for new in {record.cell: record for record in [*stored, *planned]}.values():
             for old in stored:
                 if conflict := _conflict(old, new):
@@ -65,7 +72,6 @@ def _conflict(old: Record, new: Record) -> str:
         return records.differences({"study": old.study}, {"study": new.study})
     if old.cell == new.cell:
         return records.differences(old.settings, new.settings)
-    if new.study in ("compare", "train"):
-        settings = new.settings
-        return records.differences(old.settings, {name: settings[name] for name in _COMMON})
-    return ""
+    settings = new.settings
+    common = {name: settings[name] for name in _COMMON.get(new.study, ())}
+    return records.differences(old.settings, common)

@@ -1,4 +1,4 @@
-"""The optimizers by their command-line names, and the schedule that a recipe gives them."""
+"""The optimizers by their command-line names, and the settings that a recipe gives them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,15 +14,27 @@ from keras_lrr.experiments.recipe import Recipe
 class Method:
     """An optimizer class with the arguments that make it the named method.
 
+    `shrinkage` is the tuning guide's rate × weight decay × steps.
     `l2` marks a class that has no L2 decay of its own but whose decay is meant as L2.
     """
 
     label: str
     optimizer: type
     learning_rate: float
-    weight_decay: float = 0.0
+    shrinkage: float = 0.0
     arguments: dict[str, Any] = field(default_factory=dict)
     l2: bool = False
+
+    @property
+    def decoupled(self) -> bool:
+        """Whether its decay shrinks the weights directly."""
+        plain_shampoo = self.optimizer is keras_lrr.Shampoo
+        return self.arguments.get("decoupled", not (self.l2 or plain_shampoo))
+
+    def for_hardware(self, accelerated: bool) -> dict[str, Any]:
+        """Return the arguments that the guide sets by the kind of device."""
+        small_blocks = self.optimizer is keras_lrr.ShampooW and not accelerated
+        return {"block_size": _CPU_BLOCK_SIZE} if small_blocks else {}
 
 
 def _adagrad(label: str, rate: float, reschedule: bool, decoupled: bool) -> Method:
@@ -35,12 +47,21 @@ def _adagrad(label: str, rate: float, reschedule: bool, decoupled: bool) -> Meth
 _ADAM = {"epsilon": 1e-8}
 _RMSPROP = {"rho": 0.99, "epsilon": 1e-16}
 
-# The first four rates, and _WUC_PEAK, were chosen on validation data: see docs/cli.md.
+_FAST = {
+    "momentum": 0.9,
+    "statistics_decay": 0.95,
+    "squared": True,
+    "statistics_interval": 2,
+    "root_interval": 20,
+}
+
+# The first five, and the constants below, follow docs/tuning.md.
 METHODS = {
-    "adamw": Method("AdamW", keras.optimizers.AdamW, 3e-3, 0.004, _ADAM),
-    "adagradw": Method("AdaGradW", keras_lrr.AdaGradW, 3e-3, 0.004),
-    "shampoow": Method("ShampooW", keras_lrr.ShampooW, 1e-2, 0.004),
-    "wuc-adam": Method("WuC-Adam", keras_lrr.WuCAdam, 1e-4),
+    "adamw": Method("AdamW", keras.optimizers.AdamW, 3e-3, 1.0, _ADAM),
+    "adagradw": Method("AdaGradW", keras_lrr.AdaGradW, 3e-3, 1.0),
+    "shampoow": Method("ShampooW", keras_lrr.ShampooW, 1e-2, 1.0),
+    "shampoow-fast": Method("ShampooW, fast", keras_lrr.ShampooW, 1e-2, 1.0, _FAST),
+    "wuc-adam": Method("WuC-Adam", keras_lrr.WuCAdam, 1e-4, 1.0),
     "adagrad": _adagrad("AdaGrad", 1e-2, reschedule=False, decoupled=False),
     "adagrad-dwd": _adagrad("AdaGrad + DWD", 1e-2, reschedule=False, decoupled=True),
     "adagrad-lrr": _adagrad("AdaGrad + LRR", 1e-3, reschedule=True, decoupled=False),
@@ -55,6 +76,12 @@ METHODS = {
     "adabelief": Method("AdaBelief", keras_lrr.AdaBelief, 1e-3),
 }
 _WUC_PEAK = 3e-3
+_CPU_BLOCK_SIZE = 128
+_SHORTEST_RUN = 1000
+
+COMPARED = ("adamw", "adagradw", "shampoow", "shampoow-fast", "wuc-adam")
+#: The papers' recipes state every setting, so `reproduce` is not among these.
+GUIDED_STUDIES = ("compare", "train", "tune")
 
 
 def default_recipe(optimizer: str, **changes: Any) -> Recipe:
@@ -69,12 +96,28 @@ def default_recipe(optimizer: str, **changes: Any) -> Recipe:
         schedule=schedule,
         learning_rate=method.learning_rate,
         max_learning_rate=_WUC_PEAK if schedule == "warmup-cosine" else None,
-        weight_decay=method.weight_decay,
+        weight_decay=None,
         epochs=30,
         batch_size=128,
         step_epochs=9 if schedule == "step" else None,
         warmup_epochs=1.5 if schedule == "cosine" else 0.0,
     ).override(**changes)
+
+
+def decay_for(shrinkage: float, rate: float, steps: int) -> float:
+    """Return the weight decay that gives a run this `shrinkage`, to two digits."""
+    return float(f"{shrinkage / (rate * max(steps, _SHORTEST_RUN)):.2g}") if rate else 0.0
+
+
+def guided(recipe: Recipe, steps_per_epoch: int, accelerated: bool) -> Recipe:
+    """Return the recipe with the guide's decay and block size, where the user gave none."""
+    method, decay = METHODS[recipe.optimizer], recipe.weight_decay
+    if decay is None:
+        decoupled = recipe.options.get("decoupled", True)
+        shrinkage = method.shrinkage if decoupled else 0.0
+        decay = decay_for(shrinkage, recipe.peak_rate, recipe.epochs * steps_per_epoch)
+    options = method.for_hardware(accelerated) | recipe.options
+    return recipe.override(weight_decay=decay, options=options)
 
 
 def build_schedule(recipe: Recipe, steps_per_epoch: int) -> Any:
@@ -101,24 +144,39 @@ def _wuc_arguments(recipe: Recipe, steps_per_epoch: int) -> dict[str, Any]:
     }
 
 
+def _arguments(recipe: Recipe, steps_per_epoch: int) -> dict[str, Any]:
+    method = METHODS[recipe.optimizer]
+    if method.optimizer is not keras_lrr.WuCAdam:
+        arguments = {"learning_rate": build_schedule(recipe, steps_per_epoch)}
+    elif recipe.schedule == "warmup-cosine":
+        arguments = _wuc_arguments(recipe, steps_per_epoch)
+    else:
+        raise ValueError(f"it owns its schedule, warmup-cosine. Choose adam for {recipe.schedule}.")
+    if not method.l2:
+        arguments["weight_decay"] = recipe.weight_decay
+    return arguments | method.arguments | recipe.options
+
+
 def build_optimizer(recipe: Recipe, steps_per_epoch: int) -> Any:
     """Return the recipe's optimizer with its schedule. `apply_decay` completes its decay."""
-    method = METHODS[recipe.optimizer]
-    owns_schedule = method.optimizer is keras_lrr.WuCAdam
-    if owns_schedule and recipe.schedule != "warmup-cosine":
-        raise ExperimentError(
-            f"wuc-adam owns its schedule, warmup-cosine. Choose adam for {recipe.schedule}."
-        )
     try:
-        if owns_schedule:
-            arguments = _wuc_arguments(recipe, steps_per_epoch)
-        else:
-            arguments = {"learning_rate": build_schedule(recipe, steps_per_epoch)}
-        if not method.l2:
-            arguments["weight_decay"] = recipe.weight_decay
-        return method.optimizer(**method.arguments | arguments | recipe.options)
+        return METHODS[recipe.optimizer].optimizer(**_arguments(recipe, steps_per_epoch))
     except (TypeError, ValueError) as error:
         raise ExperimentError(f"{recipe.optimizer}: {error}") from None
+
+
+def as_python(recipe: Recipe, steps_per_epoch: int) -> str:
+    """Return the expression that makes what `build_optimizer` does."""
+
+    def call(kind: type, arguments: dict[str, Any]) -> str:
+        module = "keras_lrr" if kind.__module__.startswith("keras_lrr") else "keras.optimizers"
+        listed = ", ".join(f"{name}={spelled(value)}" for name, value in arguments.items())
+        return f"{module}.{kind.__name__}({listed})"
+
+    def spelled(value: Any) -> str:
+        return call(type(value), value.get_config()) if callable(value) else repr(value)
+
+    return call(METHODS[recipe.optimizer].optimizer, _arguments(recipe, steps_per_epoch))
 
 
 def apply_decay(recipe: Recipe, optimizer: Any, model: keras.Model) -> None:

@@ -23,12 +23,18 @@ _LEAST = {
 }
 
 
+def is_model_file(model: str) -> bool:
+    return model.endswith(".keras")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """The settings of one run.
 
     Attributes:
         data: A source for `keras_lrr.data.load`.
+        model: One of `keras_lrr.models.NAMES`, or a `.keras` file.
+        weight_decay: `None` lets the length of the run decide.
         validation: Training images to hold out, as a count or a fraction.
         precision: A Keras dtype policy. `None` lets the hardware decide.
         max_learning_rate: The peak of the `warmup-cosine` schedule.
@@ -44,7 +50,7 @@ class Recipe:
     schedule: str
     learning_rate: float
     max_learning_rate: float | None = None
-    weight_decay: float = 0.0
+    weight_decay: float | None = 0.0
     epochs: int
     batch_size: int
     step_epochs: float | None = None
@@ -59,7 +65,8 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require_known("model", self.model, models.NAMES)
+        if not is_model_file(self.model):
+            require_known("model", self.model, [*models.NAMES, "FILE.keras"])
         require_known("schedule", self.schedule, SCHEDULES)
         require_known("augmentation", self.augmentation, data.AUGMENTATIONS)
         if self.precision is not None:
@@ -82,6 +89,11 @@ class Recipe:
                 f"warmup_epochs must be below epochs ({self.epochs}). "
                 f"Received: {self.warmup_epochs}"
             )
+
+    @property
+    def peak_rate(self) -> float:
+        """The highest rate of the schedule."""
+        return self.learning_rate if self.max_learning_rate is None else self.max_learning_rate
 
     def override(self, **changes: Any) -> "Recipe":
         """Return a changed copy. New `epochs` stretch the schedule, and `options` are merged."""

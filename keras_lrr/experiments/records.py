@@ -5,7 +5,7 @@ Later releases must open what this one writes, so a change of meaning needs a ne
 
 import csv
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ HISTORY_COLUMNS = (
     "seconds",
     "gpu_percent",
 )
+_CHOSEN_BY_COMPARE = ("learning_rate", "max_learning_rate", "weight_decay", "options")
 
 Epoch = dict[str, Any]
 
@@ -33,10 +34,11 @@ class Record:
     """One run: what was asked, where it ran and what came of it.
 
     Attributes:
-        study: What the run belongs to: "compare", "train" or the key of a paper.
+        study: What the run belongs to: "compare", "train", "tune" or the key of a paper.
         cell: Its place in that study. Runs of one cell differ only in their seed.
         recipe: With nothing left open, and with the data set's name in place of its path.
         dataset: The data's fingerprint, input shape, classes and split sizes.
+        model_fingerprint: Of the content, if the model is a file.
         status: "unfinished", "finished" or "diverged".
         machines: Versions and hardware, with a further entry if it resumed on others.
     """
@@ -45,6 +47,7 @@ class Record:
     cell: str
     recipe: Recipe
     dataset: dict[str, Any]
+    model_fingerprint: str | None = None
     backend: str
     status: str = "unfinished"
     test_accuracy: float | None = None
@@ -62,6 +65,8 @@ class Record:
         """Everything but the seed that must agree for two runs to be repeats."""
         settings = asdict(self.recipe) | {"data": self.dataset["fingerprint"]}
         del settings["seed"]
+        if self.model_fingerprint:
+            settings["model"] = self.model_fingerprint
         return settings | {"backend": self.backend}
 
     @property
@@ -79,6 +84,16 @@ class Record:
         """The accuracy on the validation split, if there is one, of a finished run."""
         known = self.status == "finished" and self.dataset["validation"]
         return self.history[-1]["held_out_accuracy"] if known else None
+
+    def following(self, earlier: "Record") -> "Record":
+        """Return this plan with the settings that `compare` chose for an earlier run of its cell.
+
+        The user has no say in those, so a folder keeps its own when the guide's change.
+        """
+        if not (self.study == earlier.study == "compare" and self.cell == earlier.cell):
+            return self
+        chosen = {name: getattr(earlier.recipe, name) for name in _CHOSEN_BY_COMPARE}
+        return replace(self, recipe=replace(self.recipe, **chosen))
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Record":

@@ -48,7 +48,11 @@ def write(folder: Folder) -> None:
                 groups = {cell.label: cells[cell.name] for cell in run if cell.panel == panel}
                 sections += _plot(folder, f"curves-{experiment.name}-{panel}.png", groups)
             sections += ["### Recipes", tables.recipes(run)]
-    if not sections:
+    if records[0].study == "tune":
+        longest = max(run.recipe.epochs for run in records)
+        groups = {name: runs for name, runs in cells.items() if runs[0].recipe.epochs == longest}
+        sections = [f"## {tables.trials(records)}", *_plot(folder, "curves.png", groups)]
+    elif not sections:
         groups = {METHODS[runs[0].recipe.optimizer].label: runs for runs in cells.values()}
         sections = [f"## {tables.comparison(records)}", *_plot(folder, "curves.png", groups)]
     text = "\n\n".join(["# Results", _LEGEND, *sections])

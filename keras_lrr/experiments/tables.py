@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from statistics import fmean, stdev
 
+from keras_lrr._table import markdown, spread
 from keras_lrr.experiments.methods import METHODS
 from keras_lrr.experiments.papers import Cell, Experiment
 from keras_lrr.experiments.recipe import Recipe
 from keras_lrr.experiments.records import Record
-
-Row = dict[str, str]
 
 
 def by_cell(records: Iterable[Record]) -> dict[str, list[Record]]:
@@ -30,16 +28,36 @@ def comparison(records: Sequence[Record]) -> str:
             {
                 "Optimizer": METHODS[recipe.optimizer].label,
                 "Rate": _rate(recipe),
-                "Validation %": _spread([run.validation_accuracy for run in done], 2),
-                "Test accuracy %": _spread([run.test_accuracy for run in done], 2),
-                "Test loss": _spread([run.test_loss for run in done], 3),
-                "Seconds": _spread([run.seconds for run in done], 1),
+                "Decay": _decay(recipe),
+                "Validation %": spread([run.validation_accuracy for run in done], ".2f"),
+                "Test accuracy %": spread([run.test_accuracy for run in done], ".2f"),
+                "Test loss": spread([run.test_loss for run in done], ".3f"),
+                "Seconds": spread([run.seconds for run in done], ".1f"),
                 "Runs": str(len(done)),
                 "Notes": "; ".join(_setbacks(runs)),
             }
         )
     heading = f"{recipe.model} on {recipe.data}, epochs: {recipe.epochs}"
-    return f"{heading}\n\n{_markdown(rows, optional=('Validation %', 'Notes'))}"
+    return f"{heading}\n\n{markdown(rows, optional=('Validation %', 'Notes'))}"
+
+
+def trials(records: Sequence[Record]) -> str:
+    """Return the table of `tune`: the longest runs first, and the best first among them."""
+    ranked = sorted(records, key=lambda run: (-run.recipe.epochs, -(run.validation_accuracy or 0)))
+    rows = [
+        {
+            "Rate": _rate(run.recipe),
+            "Decay": _decay(run.recipe),
+            "Epochs": str(run.recipe.epochs),
+            "Validation %": spread([run.validation_accuracy], ".2f"),
+            "Seconds": f"{run.seconds:.1f}",
+            "Notes": "" if run.status == "finished" else run.status,
+        }
+        for run in ranked
+    ]
+    recipe = ranked[0].recipe
+    heading = f"{METHODS[recipe.optimizer].label} for {recipe.model} on {recipe.data}"
+    return f"{heading}\n\n{markdown(rows, optional=('Notes',))}"
 
 
 def reproduction(experiment: Experiment, records: Iterable[Record], *, whole: bool) -> str:
@@ -56,16 +74,16 @@ def reproduction(experiment: Experiment, records: Iterable[Record], *, whole: bo
                 "Model": cell.recipe.model,
                 "Schedule": cell.recipe.schedule,
                 "Optimizer": cell.label,
-                "Validation %": _spread([run.validation_accuracy for run in done], 2),
-                "Test accuracy %": _spread([run.test_accuracy for run in done], 2),
+                "Validation %": spread([run.validation_accuracy for run in done], ".2f"),
+                "Test accuracy %": spread([run.test_accuracy for run in done], ".2f"),
                 "Paper %": " ± ".join(f"{figure:.2f}" for figure in cell.accuracy),
-                "Test loss": _spread([run.test_loss for run in done], 3),
+                "Test loss": spread([run.test_loss for run in done], ".3f"),
                 "Paper loss": "" if cell.loss is None else f"{cell.loss:.3f}",
                 "Runs": f"{len(done)} of {max(len(runs), experiment.repeats)}" if runs else "",
                 "Notes": "; ".join(_departures(cell, runs[0]) + _setbacks(runs)) if runs else "",
             }
         )
-    table = _markdown(rows, optional=("Validation %", "Paper %", "Paper loss", "Notes"))
+    table = markdown(rows, optional=("Validation %", "Paper %", "Paper loss", "Notes"))
     return f"{experiment.name}: {experiment.title}\n\n{table}"
 
 
@@ -81,12 +99,12 @@ def recipes(cells: Iterable[Cell]) -> str:
         stated = [text for name, text in shown.items() if name in cell.stated]
         chosen = [text for name, text in shown.items() if name not in cell.stated]
         rows.append({"Cell": cell.name, "Stated": ", ".join(stated), "Chosen": ", ".join(chosen)})
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def plan(runs: Iterable[tuple[str, Recipe]]) -> str:
     """Return what `--dry-run` lists."""
-    return _markdown(
+    return markdown(
         [
             {
                 "Run": f"{cell}-seed{recipe.seed}",
@@ -95,7 +113,7 @@ def plan(runs: Iterable[tuple[str, Recipe]]) -> str:
                 "Batch": str(recipe.batch_size),
                 "Schedule": recipe.schedule,
                 "Rate": _rate(recipe),
-                "Decay": f"{recipe.weight_decay:g}",
+                "Decay": _decay(recipe),
             }
             for cell, recipe in runs
         ]
@@ -138,16 +156,5 @@ def _rate(recipe: Recipe) -> str:
     return f"{recipe.learning_rate:g}{peak}"
 
 
-def _spread(values: Iterable[float | None], digits: int) -> str:
-    known = [value for value in values if value is not None]
-    figures = [fmean(known), stdev(known)] if len(known) > 1 else known
-    return " ± ".join(f"{figure:.{digits}f}" for figure in figures)
-
-
-def _markdown(rows: Sequence[Row], optional: Sequence[str] = ()) -> str:
-    """Align the rows, leaving out `optional` columns that are empty."""
-    names = [name for name in rows[0] if name not in optional or any(row[name] for row in rows)]
-    lines = [names, *([row[name].replace("|", r"\|") for name in names] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+def _decay(recipe: Recipe) -> str:
+    return "by run length" if recipe.weight_decay is None else f"{recipe.weight_decay:g}"

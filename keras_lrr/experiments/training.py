@@ -10,32 +10,31 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_lrr import models
-from keras_lrr.data import Dataset, Split
+from keras_lrr.data import Split
 from keras_lrr.experiments import checkpoint, feed, files, machine, methods
 from keras_lrr.experiments.devices import Devices
-from keras_lrr.experiments.errors import ExperimentError
+from keras_lrr.experiments.network import Network
 from keras_lrr.experiments.progress import Progress
 from keras_lrr.experiments.records import Epoch, Record
 
 
 def train(
-    record: Record, dataset: Dataset, devices: Devices, folder: Path, progress: Progress
+    record: Record, network: Network, devices: Devices, folder: Path, progress: Progress
 ) -> None:
     """Train until the run has finished or diverged, keeping `record` and its `folder` current."""
     recipe = record.recipe
     # Frees the last run's graphs, which would otherwise pile up over a table of runs.
     keras.utils.clear_session()
     with _policy(recipe.precision), devices.scope():
-        model = _compiled_model(record, dataset, devices)
+        model = _compiled_model(record, network, devices)
         _resume(model, record, devices, folder)
         if record.history:
             progress.say(f"resuming after epoch {len(record.history)}")
         if (here := machine.describe(devices)) not in record.machines:
             record.machines.append(here)
         if len(record.history) < recipe.epochs:
-            _fit(model, record, dataset, devices, folder, progress)
-        _conclude(model, record, dataset, devices)
+            _fit(model, record, network, devices, folder, progress)
+        _conclude(model, record, network, devices)
     if not devices.leads:
         return
     # Outside the devices' scope, where saving would wait for the other processes.
@@ -56,24 +55,16 @@ def _policy(name: str | None) -> Iterator[None]:
         keras.config.set_dtype_policy(before)
 
 
-def _compiled_model(record: Record, dataset: Dataset, devices: Devices) -> keras.Model:
+def _compiled_model(record: Record, network: Network, devices: Devices) -> keras.Model:
     recipe = record.recipe
     keras.utils.set_random_seed(recipe.seed)
-    try:
-        model = models.build(recipe.model, dataset.input_shape, dataset.classes)
-    except ValueError as error:
-        raise ExperimentError(str(error)) from None
+    model = network.build()
     optimizer = methods.build_optimizer(recipe, record.steps_per_epoch)
     methods.apply_decay(recipe, optimizer, model)
-    grouped = feed.steps_per_execution(dataset.train, recipe.batch_size)
+    grouped = feed.steps_per_execution(network.dataset.train, recipe.batch_size)
     model.compile(
         optimizer,
-        keras.losses.CategoricalCrossentropy(from_logits=True),
-        # Unlike Keras's loss, these leave out the L2 penalty and the padding of a last batch.
-        weighted_metrics=[
-            keras.metrics.CategoricalCrossentropy("entropy", from_logits=True),
-            keras.metrics.CategoricalAccuracy("accuracy"),
-        ],
+        **network.objective(),
         steps_per_execution=grouped if devices.accelerated else 1,
     )
     model.optimizer.build(model.trainable_variables)
@@ -95,28 +86,31 @@ def _resume(model: keras.Model, record: Record, devices: Devices, folder: Path) 
             variable.assign(value)
 
 
-def _evaluation(split: Split, record: Record, devices: Devices) -> feed.Feed:
+def _evaluation(split: Split, record: Record, network: Network, devices: Devices) -> feed.Feed:
     # With no activations to keep for a gradient, a larger batch fits in the same memory.
     size = 4 * record.recipe.batch_size
-    return feed.for_evaluation(split, size, devices.share(size))
+    return feed.for_evaluation(split, size, devices.share(size), network.binary)
 
 
 def _fit(
     model: keras.Model,
     record: Record,
-    dataset: Dataset,
+    network: Network,
     devices: Devices,
     folder: Path,
     progress: Progress,
 ) -> None:
-    recipe, done = record.recipe, len(record.history)
+    recipe, done, dataset = record.recipe, len(record.history), network.dataset
+    share = devices.share(recipe.batch_size)
     with (
         contextlib.closing(checkpoint.Saver(folder, writes=devices.leads)) as saver,
         contextlib.closing(machine.GpuMeter(devices.accelerated)) as meter,
     ):
         model.fit(
-            feed.for_training(dataset.train, recipe, done, devices.share(recipe.batch_size)),
-            validation_data=_evaluation(dataset.validation or dataset.test, record, devices),
+            feed.for_training(dataset.train, recipe, done, share, network.binary),
+            validation_data=_evaluation(
+                dataset.validation or dataset.test, record, network, devices
+            ),
             initial_epoch=done,
             epochs=recipe.epochs,
             steps_per_epoch=record.steps_per_epoch,
@@ -126,11 +120,15 @@ def _fit(
         )
 
 
-def _conclude(model: keras.Model, record: Record, dataset: Dataset, devices: Devices) -> None:
+def _conclude(model: keras.Model, record: Record, network: Network, devices: Devices) -> None:
     last = record.history[-1]
     loss, accuracy = last["held_out_loss"], last["held_out_accuracy"]
-    if dataset.validation and loss is not None:
-        test = _evaluation(dataset.test, record, devices)
+    if record.study == "tune":
+        # What chooses settings never sees the test set.
+        record.status = "diverged" if None in (last["loss"], loss) else "finished"
+        return
+    if network.dataset.validation and loss is not None:
+        test = _evaluation(network.dataset.test, record, network, devices)
         loss, accuracy = _scores(model.evaluate(test, verbose=0, return_dict=True))
     if last["loss"] is None or loss is None:
         record.status = "diverged"

@@ -166,7 +166,7 @@ class TestOnOneBackend:
     @pytest.mark.parametrize(
         ("arguments", "message"),
         [
-            ("", "compare,train,reproduce"),
+            ("", "compare,train,tune,reproduce"),
             ("compare --optimizers adamw,adamx", "'adamx'. Choose from: adamw, adagradw"),
             ("compare --model lenet", "'lenet'. Choose from: mlp, resnet18"),
             ("compare --data absent.npz", "absent.npz"),

@@ -1,0 +1,121 @@
+"""`tune`, and the guide's settings in `compare` and `train`."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+from command_support import contents, plain_model, rows, run, stored, table_rows, write_images
+
+import keras_lrr
+from keras_lrr import models
+from keras_lrr.experiments import methods, plots, training
+
+pytestmark = pytest.mark.backend("torch")
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(models, "build", plain_model)
+    monkeypatch.setattr(plots, "draw", lambda *_: None)
+    return ["--data", write_images("images.npz", train=160), "--batch-size", 48, "--epochs", 4]
+
+
+def pasted(output):
+    scope = {"keras": keras, "keras_lrr": keras_lrr}
+    exec(output.splitlines()[-1], scope)
+    return scope["optimizer"]
+
+
+def test_it_prints_the_best_full_run_and_stops_poor_trials(small, tmp_path, capsys):
+    assert run("tune", *small, "--trials", 8, "--option", "momentum=0.5", "--out", "out") == 0
+    results = rows(tmp_path / "out/results.csv")
+    full = [row for row in results if row["epochs"] == "4"]
+    assert len(results) - len(full) == 8 and 1 < len(full) < 8
+    assert len({row["learning_rate"] for row in results}) > 3
+    assert not any(row["test_accuracy"] for row in results)
+    output = capsys.readouterr().out
+    optimizer = pasted(output)
+    schedule = optimizer.get_config()["learning_rate"]["config"]
+    [chosen] = [
+        row
+        for row in full
+        if float(row["learning_rate"]) == schedule["initial_learning_rate"]
+        and float(row["weight_decay"]) == optimizer.weight_decay
+    ]
+    assert float(chosen["validation_accuracy"]) == max(
+        float(r["validation_accuracy"]) for r in full
+    )
+    assert (schedule["total_steps"], optimizer.momentum) == (12, 0.5)
+    assert run("report", "out") == 0
+    assert len(table_rows((tmp_path / "out/report.md").read_text())) == len(table_rows(output))
+
+
+def test_a_stopped_search_ends_as_an_unbroken_one(small, tmp_path, monkeypatch, capsys):
+    command = ["tune", *small, "--optimizer", "adagradw"]
+    assert run(*command, "--trials", 7, "--out", "whole") == 0
+    expected = capsys.readouterr().out.splitlines()[-1]
+
+    on_epoch_end, calls = training._Recorder.on_epoch_end, iter(range(1000))
+
+    def interrupt(self, epoch, logs):
+        on_epoch_end(self, epoch, logs)
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(training._Recorder, "on_epoch_end", interrupt)
+    assert run(*command, "--trials", 6, "--out", "broken") == 130
+    assert run(*command, "--trials", 6, "--out", "broken") == 0
+    assert "resuming after epoch 2" in capsys.readouterr().out
+    before = contents(tmp_path / "broken/runs")
+    assert run(*command, "--trials", 7, "--out", "broken") == 0
+    assert capsys.readouterr().out.splitlines()[-1] == expected
+    assert before.items() < contents(tmp_path / "broken/runs").items()
+    whole, broken = (rows(tmp_path / name / "results.csv") for name in ("whole", "broken"))
+    assert [row | {"seconds": 0} for row in whole] == [row | {"seconds": 0} for row in broken]
+
+
+def test_the_test_set_has_no_say(small, tmp_path, capsys):
+    arrays = dict(np.load("images.npz"))
+    np.savez("other.npz", **arrays | {"y_test": arrays["y_test"][::-1]})
+    tables = []
+    for source in ("images.npz", "other.npz"):
+        assert run("tune", *small, "--data", source, "--optimizer", "sgd", "--trials", 2) == 0
+        tables.append([row["Validation %"] for row in table_rows(capsys.readouterr().out)])
+    assert tables[0] == tables[1]
+    assert run("tune", *small, "--validation", 0) == 2
+    assert "--validation cannot be 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", methods.METHODS)
+def test_the_line_to_paste_makes_the_runs_optimizer(name):
+    recipe = methods.guided(methods.default_recipe(name), 100, accelerated=False)
+    optimizer = pasted(f"optimizer = {methods.as_python(recipe, 100)}")
+    expected = methods.build_optimizer(recipe, 100)
+    assert type(optimizer) is type(expected)
+    assert optimizer.get_config() | {"name": ""} == expected.get_config() | {"name": ""}
+
+
+def test_decay_falls_with_the_length_of_the_run_unless_it_is_given(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(methods, "_SHORTEST_RUN", 1)
+    choices = {"a": [], "b": ["--epochs", 8], "c": ["--weight-decay", 0.3]}
+    for out, arguments in choices.items():
+        assert run("train", *small, *arguments, "--out", out) == 0
+    short, long, given = (stored(tmp_path / out)["recipe"] for out in choices)
+    assert short["weight_decay"] == pytest.approx(2 * long["weight_decay"], rel=0.1)
+    assert (given["weight_decay"], given["options"]) == (0.3, {"block_size": 128})
+
+
+def test_a_comparison_keeps_the_settings_that_it_began_with(small, tmp_path):
+    """Release 0.1.0 chose another rate, decay and block size, and knew no model files."""
+    command = ["compare", *small, "--optimizers", "shampoow", "--out", "out"]
+    assert run(*command) == 0
+    file = tmp_path / "out/runs/shampoow-seed0/run.json"
+    record = json.loads(file.read_text())
+    old = {"learning_rate": 0.01, "weight_decay": 0.004, "options": {}}
+    del record["model_fingerprint"]
+    file.write_text(json.dumps(record | {"recipe": record["recipe"] | old}))
+    assert run(*command, "--seeds", 2) == 0
+    added = json.loads((tmp_path / "out/runs/shampoow-seed1/run.json").read_text())
+    assert old.items() <= added["recipe"].items()
