@@ -11,7 +11,8 @@ import numpy as np
 
 from keras_lrr import _checks
 from keras_lrr._table import markdown, spread
-from keras_lrr.experiments import methods
+from keras_lrr.experiments import guide, methods
+from keras_lrr.experiments.network import count_weights
 from keras_lrr.experiments.progress import Progress
 from keras_lrr.experiments.recipe import Recipe
 from keras_lrr.optimizers._backend import backend
@@ -90,17 +91,17 @@ def compare(
     feed, steps = _feed(
         data, validation_data, _checks.whole("batch_size", batch_size), steps_per_epoch
     )
-    choices = _choices(optimizers, epochs, steps)
+    choices = _choices(optimizers, epochs)
     table, built = Table(), weakref.WeakValueDictionary[int, Any]()
     for seed in range(seeds):
         for label, choice in choices.items():
             keras.utils.set_random_seed(seed)
-            model = build_model()
-            _require_new(model, built)
+            model = _new_model(build_model, feed, built)
             progress = Progress(f"[{len(table) + 1}/{seeds * len(choices)}] {label}, seed {seed}")
             start = time.perf_counter()
             if isinstance(choice, Recipe):
-                optimizer = methods.build_optimizer(choice, steps)
+                recipe = guide.settle(choice, steps, count_weights(model), not backend.on_cpu())
+                optimizer = methods.build_optimizer(recipe, steps)
             else:
                 optimizer = choice(epochs * steps)
             _compile(model, optimizer, compile_arguments)
@@ -114,7 +115,7 @@ def compare(
     return table
 
 
-def _choices(optimizers: Any, epochs: int, steps: int) -> dict[str, Recipe | Maker]:
+def _choices(optimizers: Any, epochs: int) -> dict[str, Recipe | Maker]:
     """Each label's recipe or function, checked before anything trains."""
     given = [optimizers] if isinstance(optimizers, str) else optimizers
     pairs = given.items() if isinstance(given, Mapping) else [(None, name) for name in given]
@@ -123,7 +124,7 @@ def _choices(optimizers: Any, epochs: int, steps: int) -> dict[str, Recipe | Mak
         if isinstance(choice, str):
             recipe = methods.default_recipe(choice, epochs=epochs)
             label = label or methods.METHODS[choice].label
-            choices[label] = methods.guided(recipe, steps, not backend.on_cpu())
+            choices[label] = recipe
         elif label and callable(choice) and not isinstance(choice, type):
             choices[label] = choice
         else:
@@ -185,9 +186,15 @@ def _take(arrays: Iterable[Any], rows: np.ndarray) -> Any:
     return keras.tree.map_structure(lambda x: x[rows], arrays)
 
 
-def _require_new(model: Any, built: weakref.WeakValueDictionary[int, Any]) -> None:
-    if not isinstance(model, keras.Model):
+def _new_model(
+    build: Callable[[], Any], feed: dict[str, Any], built: weakref.WeakValueDictionary[int, Any]
+) -> keras.Model:
+    """Return a model with its weights made, none of which an earlier run has had."""
+    if not isinstance(model := build(), keras.Model):
         raise ValueError(f"`build_model` must return a Keras model. Received: {model!r}")
+    if not model.built:
+        x = _take(feed["x"], np.arange(1)) if "y" in feed else next(iter(feed["x"]))[0]
+        model(keras.tree.map_structure(_as_array, x))
     parts = {id(part): part for part in [model, *model.trainable_weights]}
     if any(key in built for key in parts):
         raise ValueError(
@@ -195,6 +202,7 @@ def _require_new(model: Any, built: weakref.WeakValueDictionary[int, Any]) -> No
             "Make or load every trainable layer inside it."
         )
     built.update(parts)
+    return model
 
 
 def _compile(model: keras.Model, optimizer: Any, arguments: dict[str, Any]) -> None:

@@ -14,27 +14,16 @@ from keras_lrr.experiments.recipe import Recipe
 class Method:
     """An optimizer class with the arguments that make it the named method.
 
-    `shrinkage` is the tuning guide's rate × weight decay × steps.
+    `rate` is the peak for a small model. One with a `large_rate` follows the tuning guide.
     `l2` marks a class that has no L2 decay of its own but whose decay is meant as L2.
     """
 
     label: str
     optimizer: type
-    learning_rate: float
-    shrinkage: float = 0.0
+    rate: float
+    large_rate: float | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     l2: bool = False
-
-    @property
-    def decoupled(self) -> bool:
-        """Whether its decay shrinks the weights directly."""
-        plain_shampoo = self.optimizer is keras_lrr.Shampoo
-        return self.arguments.get("decoupled", not (self.l2 or plain_shampoo))
-
-    def for_hardware(self, accelerated: bool) -> dict[str, Any]:
-        """Return the arguments that the guide sets by the kind of device."""
-        small_blocks = self.optimizer is keras_lrr.ShampooW and not accelerated
-        return {"block_size": _CPU_BLOCK_SIZE} if small_blocks else {}
 
 
 def _adagrad(label: str, rate: float, reschedule: bool, decoupled: bool) -> Method:
@@ -55,13 +44,12 @@ _FAST = {
     "root_interval": 20,
 }
 
-# The first five, and the constants below, follow docs/tuning.md.
 METHODS = {
-    "adamw": Method("AdamW", keras.optimizers.AdamW, 3e-3, 1.0, _ADAM),
-    "adagradw": Method("AdaGradW", keras_lrr.AdaGradW, 3e-3, 1.0),
-    "shampoow": Method("ShampooW", keras_lrr.ShampooW, 1e-2, 1.0),
-    "shampoow-fast": Method("ShampooW, fast", keras_lrr.ShampooW, 1e-2, 1.0, _FAST),
-    "wuc-adam": Method("WuC-Adam", keras_lrr.WuCAdam, 1e-4, 1.0),
+    "adamw": Method("AdamW", keras.optimizers.AdamW, 1e-2, 1e-3, _ADAM),
+    "adagradw": Method("AdaGradW", keras_lrr.AdaGradW, 1e-2, 1e-3),
+    "shampoow": Method("ShampooW", keras_lrr.ShampooW, 2e-2, 1e-2),
+    "shampoow-fast": Method("ShampooW, fast", keras_lrr.ShampooW, 2e-2, 1e-2, _FAST),
+    "wuc-adam": Method("WuC-Adam", keras_lrr.WuCAdam, 1e-2, 1e-3),
     "adagrad": _adagrad("AdaGrad", 1e-2, reschedule=False, decoupled=False),
     "adagrad-dwd": _adagrad("AdaGrad + DWD", 1e-2, reschedule=False, decoupled=True),
     "adagrad-lrr": _adagrad("AdaGrad + LRR", 1e-3, reschedule=True, decoupled=False),
@@ -75,27 +63,22 @@ METHODS = {
     "radam": Method("RAdam", keras_lrr.RAdam, 1e-3),
     "adabelief": Method("AdaBelief", keras_lrr.AdaBelief, 1e-3),
 }
-_WUC_PEAK = 3e-3
-_CPU_BLOCK_SIZE = 128
-_SHORTEST_RUN = 1000
-
 COMPARED = ("adamw", "adagradw", "shampoow", "shampoow-fast", "wuc-adam")
-#: The papers' recipes state every setting, so `reproduce` is not among these.
-GUIDED_STUDIES = ("compare", "train", "tune")
 
 
 def default_recipe(optimizer: str, **changes: Any) -> Recipe:
-    """Return the recipe of `compare` and `train` for one optimizer, with the user's changes."""
+    """Return the recipe of `compare` and `train` for one optimizer, with the user's changes.
+
+    `guide.settle` completes it once the model and the data are known.
+    """
     require_known("optimizer", optimizer, METHODS)
-    method = METHODS[optimizer]
     schedule = changes.get("schedule", "warmup-cosine" if optimizer == "wuc-adam" else "cosine")
     return Recipe(
         data="digits",
         model="mlp",
         optimizer=optimizer,
         schedule=schedule,
-        learning_rate=method.learning_rate,
-        max_learning_rate=_WUC_PEAK if schedule == "warmup-cosine" else None,
+        learning_rate=1e-4 if schedule == "warmup-cosine" else None,
         weight_decay=None,
         epochs=30,
         batch_size=128,
@@ -104,25 +87,9 @@ def default_recipe(optimizer: str, **changes: Any) -> Recipe:
     ).override(**changes)
 
 
-def decay_for(shrinkage: float, rate: float, steps: int) -> float:
-    """Return the weight decay that gives a run this `shrinkage`, to two digits."""
-    return float(f"{shrinkage / (rate * max(steps, _SHORTEST_RUN)):.2g}") if rate else 0.0
-
-
-def guided(recipe: Recipe, steps_per_epoch: int, accelerated: bool) -> Recipe:
-    """Return the recipe with the guide's decay and block size, where the user gave none."""
-    method, decay = METHODS[recipe.optimizer], recipe.weight_decay
-    if decay is None:
-        decoupled = recipe.options.get("decoupled", True)
-        shrinkage = method.shrinkage if decoupled else 0.0
-        decay = decay_for(shrinkage, recipe.peak_rate, recipe.epochs * steps_per_epoch)
-    options = method.for_hardware(accelerated) | recipe.options
-    return recipe.override(weight_decay=decay, options=options)
-
-
 def build_schedule(recipe: Recipe, steps_per_epoch: int) -> Any:
     """Return the recipe's rate as a Keras schedule."""
-    rate, total = recipe.learning_rate, recipe.epochs * steps_per_epoch
+    rate, total = recipe.peak_rate, recipe.epochs * steps_per_epoch
     warmup = min(round(recipe.warmup_epochs * steps_per_epoch), total - 1)
     if recipe.schedule == "warmup-cosine":
         return keras_lrr.WarmupCosine(**_wuc_arguments(recipe, steps_per_epoch))

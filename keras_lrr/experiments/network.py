@@ -1,6 +1,8 @@
 """The model of a run: one of ours by name, or the user's `.keras` file."""
 
+import functools
 import hashlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,13 @@ class Network:
         except ValueError as error:
             raise ExperimentError(str(error)) from None
 
+    @functools.cached_property
+    def weights(self) -> int:
+        """How many it trains."""
+        # In this scope, Keras neither allocates nor initialises them.
+        with keras.StatelessScope(initialize_variables=False):
+            return count_weights(self.build())
+
     def objective(self) -> dict[str, Any]:
         """The loss and the metrics, as arguments of `compile`."""
         kind = "Binary" if self.binary else "Categorical"
@@ -64,7 +73,8 @@ class _File(Network):
             self.fingerprint = hashlib.file_digest(file, "sha256").hexdigest()[:16]
         model = self.build()
         layers = _leaves(model)
-        if not model.trainable_weights:
+        self.weights = count_weights(model)
+        if not self.weights:
             raise ExperimentError(
                 f"{self.name} has no trainable weights. Build or unfreeze it before saving."
             )
@@ -92,7 +102,7 @@ class _File(Network):
             raise ExperimentError(f"{self.name} takes {len(inputs)} inputs, and the data has one.")
         wanted = tuple(inputs[0].shape[1:])
         grey = [given[:2]] if given[2:] == (1,) else []
-        for shape in (given, *grey, (int(np.prod(given)),)):
+        for shape in (given, *grey, (math.prod(given),)):
             if len(shape) == len(wanted) and all(map(lambda a, b: a in (None, b), wanted, shape)):
                 return shape
         raise ExperimentError(
@@ -124,6 +134,10 @@ class _File(Network):
         y = keras.ops.convert_to_numpy(keras.ops.cast(outputs, "float32"))
         softmax = not self.binary and (y >= 0).all() and np.allclose(y.sum(1), 1, atol=0.01)
         self.logits = not (sigmoid or softmax)
+
+
+def count_weights(model: keras.Model) -> int:
+    return sum(math.prod(weight.shape) for weight in model.trainable_weights)
 
 
 def _leaves(layer: keras.Layer) -> list[keras.Layer]:

@@ -34,7 +34,7 @@ class Recipe:
     Attributes:
         data: A source for `keras_lrr.data.load`.
         model: One of `keras_lrr.models.NAMES`, or a `.keras` file.
-        weight_decay: `None` lets the length of the run decide.
+        learning_rate: `None`, as for the peak and the decay, leaves it to the tuning guide.
         validation: Training images to hold out, as a count or a fraction.
         precision: A Keras dtype policy. `None` lets the hardware decide.
         max_learning_rate: The peak of the `warmup-cosine` schedule.
@@ -48,7 +48,7 @@ class Recipe:
     model: str
     optimizer: str
     schedule: str
-    learning_rate: float
+    learning_rate: float | None
     max_learning_rate: float | None = None
     weight_decay: float | None = 0.0
     epochs: int
@@ -91,9 +91,13 @@ class Recipe:
             )
 
     @property
+    def peak_field(self) -> str:
+        """The name of the setting that holds the schedule's highest rate."""
+        return "max_learning_rate" if self.schedule == "warmup-cosine" else "learning_rate"
+
+    @property
     def peak_rate(self) -> float:
-        """The highest rate of the schedule."""
-        return self.learning_rate if self.max_learning_rate is None else self.max_learning_rate
+        return getattr(self, self.peak_field)
 
     def override(self, **changes: Any) -> "Recipe":
         """Return a changed copy. New `epochs` stretch the schedule, and `options` are merged."""

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from keras_lrr import data
-from keras_lrr.experiments import methods, network, report, training
+from keras_lrr.experiments import guide, methods, network, report, training
 from keras_lrr.experiments.devices import Devices
 from keras_lrr.experiments.errors import ExperimentError
 from keras_lrr.experiments.folder import Folder
@@ -95,8 +95,9 @@ class Runner(contextlib.ExitStack):
             model_fingerprint=model.fingerprint,
             backend=keras.backend.backend(),
         )
-        if self._study in methods.GUIDED_STUDIES:
-            record.recipe = methods.guided(recipe, record.steps_per_epoch, devices.accelerated)
+        if self._study in guide.STUDIES:
+            steps = record.steps_per_epoch
+            record.recipe = guide.settle(recipe, steps, model.weights, devices.accelerated)
         methods.build_optimizer(record.recipe, record.steps_per_epoch)
         dataset.train.batches(batch_size, seed=recipe.seed, augmentation=recipe.augmentation)
         return record

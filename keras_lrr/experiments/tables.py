@@ -28,7 +28,7 @@ def comparison(records: Sequence[Record]) -> str:
             {
                 "Optimizer": METHODS[recipe.optimizer].label,
                 "Rate": _rate(recipe),
-                "Decay": _decay(recipe),
+                "Decay": _setting(recipe.weight_decay),
                 "Validation %": spread([run.validation_accuracy for run in done], ".2f"),
                 "Test accuracy %": spread([run.test_accuracy for run in done], ".2f"),
                 "Test loss": spread([run.test_loss for run in done], ".3f"),
@@ -47,7 +47,7 @@ def trials(records: Sequence[Record]) -> str:
     rows = [
         {
             "Rate": _rate(run.recipe),
-            "Decay": _decay(run.recipe),
+            "Decay": _setting(run.recipe.weight_decay),
             "Epochs": str(run.recipe.epochs),
             "Validation %": spread([run.validation_accuracy], ".2f"),
             "Seconds": f"{run.seconds:.1f}",
@@ -113,7 +113,7 @@ def plan(runs: Iterable[tuple[str, Recipe]]) -> str:
                 "Batch": str(recipe.batch_size),
                 "Schedule": recipe.schedule,
                 "Rate": _rate(recipe),
-                "Decay": _decay(recipe),
+                "Decay": _setting(recipe.weight_decay),
             }
             for cell, recipe in runs
         ]
@@ -152,9 +152,9 @@ def _finished(runs: Iterable[Record]) -> list[Record]:
 
 
 def _rate(recipe: Recipe) -> str:
-    peak = f" to {recipe.max_learning_rate:g}" if recipe.schedule == "warmup-cosine" else ""
-    return f"{recipe.learning_rate:g}{peak}"
+    trough = f"{recipe.learning_rate:g} to " if recipe.schedule == "warmup-cosine" else ""
+    return trough + _setting(recipe.peak_rate)
 
 
-def _decay(recipe: Recipe) -> str:
-    return "by run length" if recipe.weight_decay is None else f"{recipe.weight_decay:g}"
+def _setting(value: float | None) -> str:
+    return "the default" if value is None else f"{value:g}"

@@ -13,16 +13,16 @@ from collections.abc import Iterator
 
 import optuna
 
-from keras_lrr.experiments import methods
+from keras_lrr.experiments import guide
 from keras_lrr.experiments.errors import ExperimentError
 from keras_lrr.experiments.recipe import Recipe
 from keras_lrr.experiments.records import Record
 from keras_lrr.experiments.runner import Runner
 
 # Settings are the guide's times whole powers of these, so that near twins are one trial.
-_RATE_STEP, _SHRINKAGE_STEP = 2**0.5, 2.0
-_RATES, _SHRINKAGES = (-14, 6), (-6, 4)
-_FIRST_TRIALS = [(0, 0), (-3, 0), (3, 0), (0, 2), (-7, -3)]
+_RATE_STEP, _DECAY_STEP = 2**0.5, 2.0
+_RATES, _DECAYS = (-14, 6), (-8, 4)
+_FIRST_TRIALS = [(0, 0), (-3, 0), (3, 0), (0, 2), (-7, -4)]
 _SHORT_RUN = 4
 
 
@@ -36,43 +36,50 @@ def search(runner: Runner, recipe: Recipe, trials: int) -> tuple[list[Record], R
         sampler=optuna.samplers.TPESampler(n_startup_trials=len(_FIRST_TRIALS), seed=0),
         pruner=optuna.pruners.MedianPruner(n_startup_trials=1),
     )
-    for rate, shrinkage in _FIRST_TRIALS:
-        study.enqueue_trial({"rate": rate, "shrinkage": shrinkage})
-    steps_per_epoch = runner.planned("", recipe).steps_per_epoch
-    lengths = sorted({math.ceil(recipe.epochs / _SHORT_RUN), recipe.epochs})
+    for rate, decay in _FIRST_TRIALS:
+        study.enqueue_trial({"rate": rate, "decay": decay})
+    centre = runner.planned("", recipe)
     runs: list[Record] = []
     for number, (trial, point) in enumerate(_new_points(study, recipe, trials), 1):
-        for epochs in lengths:
-            candidate = _candidate(recipe.override(epochs=epochs), steps_per_epoch, *point)
-            cell = f"rate{candidate.peak_rate:g}-decay{candidate.weight_decay:g}-epochs{epochs}"
-            [run] = runner.run([(cell, candidate)], title=f"trial {number}/{trials}")
-            runs.append(run)
-            if epochs == recipe.epochs or run.status == "diverged":
-                pruned = run.status == "diverged"
-                break
-            trial.report(_score(run), 0)
-            if pruned := trial.should_prune():
-                break
-        if pruned:
-            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-        else:
-            study.tell(trial, _score(run))
-    finished = [r for r in runs if r.status == "finished" and r.recipe.epochs == recipe.epochs]
+        runs += _try(runner, trial, _candidate(recipe, centre, *point), f"trial {number}/{trials}")
+    finished = [run for run in runs if _is_whole(run, recipe)]
     if not finished:
         raise ExperimentError("Every trial diverged. Check the data and any --option.")
     return runs, max(finished, key=_score)
+
+
+def _try(runner: Runner, trial: optuna.Trial, recipe: Recipe, title: str) -> list[Record]:
+    """Make the short run and, if it earns one, the full run, and tell the study the outcome."""
+    runs: list[Record] = []
+    for epochs in sorted({math.ceil(recipe.epochs / _SHORT_RUN), recipe.epochs}):
+        cell = f"rate{recipe.peak_rate:g}-decay{recipe.weight_decay:g}-epochs{epochs}"
+        runs += runner.run([(cell, recipe.override(epochs=epochs))], title)
+        if _is_whole(runs[-1], recipe):
+            trial.study.tell(trial, _score(runs[-1]))
+            return runs
+        if runs[-1].status == "diverged":
+            break
+        trial.report(_score(runs[-1]), 0)
+        if trial.should_prune():
+            break
+    trial.study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+    return runs
+
+
+def _is_whole(run: Record, recipe: Recipe) -> bool:
+    return run.status == "finished" and run.recipe.epochs == recipe.epochs
 
 
 def _new_points(
     study: optuna.Study, recipe: Recipe, count: int
 ) -> Iterator[tuple[optuna.Trial, tuple[int, int]]]:
     """Yield up to `count` trials with settings that have not been tried."""
-    decays = methods.METHODS[recipe.optimizer].decoupled
+    decays = guide.is_decoupled(recipe)
     seen: set[tuple[int, int]] = set()
     for _ in range(20 * count):
         trial = study.ask()
         rate = trial.suggest_int("rate", *_RATES)
-        point = rate, trial.suggest_int("shrinkage", *_SHRINKAGES) if decays else 0
+        point = rate, trial.suggest_int("decay", *_DECAYS) if decays else 0
         if point in seen:
             study.tell(trial, state=optuna.trial.TrialState.FAIL)
             continue
@@ -82,15 +89,13 @@ def _new_points(
             return
 
 
-def _candidate(recipe: Recipe, steps_per_epoch: int, rate_power: int, power: int) -> Recipe:
-    method = methods.METHODS[recipe.optimizer]
-    rate = float(f"{recipe.peak_rate * _RATE_STEP**rate_power:.2g}")
-    shrinkage = (method.shrinkage or 1.0) * _SHRINKAGE_STEP**power if method.decoupled else 0.0
-    decay = methods.decay_for(shrinkage, rate, recipe.epochs * steps_per_epoch)
-    if recipe.max_learning_rate is None:
-        return recipe.override(learning_rate=rate, weight_decay=decay)
-    trough = min(recipe.learning_rate, rate)
-    return recipe.override(learning_rate=trough, max_learning_rate=rate, weight_decay=decay)
+def _candidate(recipe: Recipe, centre: Record, rate_power: int, decay_power: int) -> Recipe:
+    rate = float(f"{centre.recipe.peak_rate * _RATE_STEP**rate_power:.2g}")
+    multiple = _DECAY_STEP**decay_power if guide.is_decoupled(recipe) else 0.0
+    decay = guide.decay_for(rate, recipe.epochs * centre.steps_per_epoch, multiple)
+    # A warmup-cosine's trough cannot be above its peak.
+    rates = {"learning_rate": min(recipe.learning_rate or rate, rate), recipe.peak_field: rate}
+    return recipe.override(weight_decay=decay, **rates)
 
 
 def _score(run: Record) -> float:

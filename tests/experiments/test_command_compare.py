@@ -41,7 +41,9 @@ def test_the_demo_reaches_95_percent_and_can_be_run_again(tmp_path, monkeypatch,
     assert run("compare") == 0
     [out] = (tmp_path / "runs").iterdir()
     results = rows(out / "results.csv")
-    assert {row["optimizer"] for row in results} == {"adamw", "adagradw", "shampoow", "wuc-adam"}
+    assert {row["optimizer"] for row in results} == {
+        *["adamw", "adagradw", "shampoow", "shampoow-fast", "wuc-adam"]
+    }
     for row in results:
         assert 95 <= float(row["test_accuracy"]) <= 100
         assert float(row["seconds"]) > 0
@@ -55,7 +57,7 @@ def test_the_demo_reaches_95_percent_and_can_be_run_again(tmp_path, monkeypatch,
 
     before = contents(out)
     assert run("compare") == 0
-    assert capsys.readouterr().out.count("kept from before") == 4
+    assert capsys.readouterr().out.count("kept from before") == 5
     assert contents(out) == before
 
 

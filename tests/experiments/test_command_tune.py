@@ -8,8 +8,8 @@ import pytest
 from command_support import contents, plain_model, rows, run, stored, table_rows, write_images
 
 import keras_lrr
-from keras_lrr import models
-from keras_lrr.experiments import methods, plots, training
+from keras_lrr import data, models
+from keras_lrr.experiments import guide, methods, network, plots, training
 
 pytestmark = pytest.mark.backend("torch")
 
@@ -90,21 +90,44 @@ def test_the_test_set_has_no_say(small, tmp_path, capsys):
 
 @pytest.mark.parametrize("name", methods.METHODS)
 def test_the_line_to_paste_makes_the_runs_optimizer(name):
-    recipe = methods.guided(methods.default_recipe(name), 100, accelerated=False)
+    recipe = guide.settle(methods.default_recipe(name), 100, 1000, accelerated=False)
     optimizer = pasted(f"optimizer = {methods.as_python(recipe, 100)}")
     expected = methods.build_optimizer(recipe, 100)
     assert type(optimizer) is type(expected)
     assert optimizer.get_config() | {"name": ""} == expected.get_config() | {"name": ""}
 
 
-def test_decay_falls_with_the_length_of_the_run_unless_it_is_given(small, tmp_path, monkeypatch):
-    monkeypatch.setattr(methods, "_SHORTEST_RUN", 1)
-    choices = {"a": [], "b": ["--epochs", 8], "c": ["--weight-decay", 0.3]}
-    for out, arguments in choices.items():
-        assert run("train", *small, *arguments, "--out", out) == 0
-    short, long, given = (stored(tmp_path / out)["recipe"] for out in choices)
-    assert short["weight_decay"] == pytest.approx(2 * long["weight_decay"], rel=0.1)
-    assert (given["weight_decay"], given["options"]) == (0.3, {"block_size": 128})
+@pytest.mark.parametrize(("steps", "product"), [(30, 1e-3), (40_000, 1e-3), (400_000, 1e-4)])
+def test_the_guides_decay_follows_the_rate_and_the_runs_length(steps, product):
+    for name, rate in (("shampoow", "learning_rate"), ("wuc-adam", "max_learning_rate")):
+        recipe = methods.default_recipe(name, epochs=10, **{rate: 0.02})
+        decay = guide.settle(recipe, steps // 10, 1000, accelerated=True).weight_decay
+        assert decay == pytest.approx(product / 0.02)
+
+
+@pytest.mark.parametrize(("weights", "rate"), [(10, 1e-2), (2_236_000, 3.2e-3), (10**9, 1e-3)])
+def test_the_guides_rate_falls_with_the_models_size(weights, rate):
+    for name in ("adamw", "wuc-adam"):
+        assert guide.settle(methods.default_recipe(name), 9, weights, False).peak_rate == rate
+
+
+def test_a_named_model_is_sized_for_its_data():
+    assert network.find("resnet18", data.load("digits")).weights == 11_172_810
+
+
+@pytest.mark.parametrize(
+    ("arguments", "decay", "options"),
+    [
+        (["--learning-rate", 0.01], 0.1, {"block_size": 128}),
+        (["--weight-decay", 0.3, "--option", "block_size=4"], 0.3, {"block_size": 4}),
+        (["--option", "decoupled=false"], 0, {"block_size": 128, "decoupled": False}),
+        (["--optimizer", "sgd"], 0, {}),
+    ],
+)
+def test_the_guide_fills_in_only_what_was_not_given(small, tmp_path, arguments, decay, options):
+    assert run("train", *small, *arguments, "--out", "out") == 0
+    recipe = stored(tmp_path / "out")["recipe"]
+    assert (recipe["weight_decay"], recipe["options"]) == (decay, options)
 
 
 def test_a_comparison_keeps_the_settings_that_it_began_with(small, tmp_path):

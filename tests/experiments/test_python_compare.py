@@ -6,7 +6,7 @@ import pytest
 from command_support import table_rows
 
 from keras_lrr import AdaGradW
-from keras_lrr.experiments import compare
+from keras_lrr.experiments import compare, guide
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((80, 4)).astype("float32")
@@ -99,6 +99,23 @@ class TestOnOneBackend:
         held_out = {row for row in seen[False] if row >= 100}
         assert len(held_out) == 16 and min(held_out) < 140 < max(held_out)
         assert seen[True] == set(range(100, 180)) - held_out
+
+    def test_a_model_without_an_input_is_sized_from_the_batches(self, monkeypatch):
+        import torch
+
+        sizes, settle = [], guide.settle
+        monkeypatch.setattr(guide, "settle", lambda *a: sizes.append(a[1:3]) or settle(*a))
+        loader = torch.utils.data.DataLoader(list(zip(X, Y, strict=True)), 20)
+        for data in (loader, (X, Y)):
+            compare(
+                lambda: keras.Sequential([keras.layers.Dense(1)]),
+                data,
+                validation_data=data,
+                optimizers=["adamw"],
+                loss="mse",
+                **QUICK,
+            )
+        assert sizes == [(4, 5), (5, 5)]
 
     def test_a_diverged_run_is_marked_and_the_rest_go_on(self):
         choices = {"wild": lambda _: keras.optimizers.SGD(1e6), "tame": "adagradw"}

@@ -1,0 +1,55 @@
+"""The rules of docs/tuning.md, which choose the settings that a user leaves open."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import keras_lrr
+from keras_lrr.experiments.methods import METHODS, Method
+from keras_lrr.experiments.recipe import Recipe
+
+#: The papers' recipes state every setting, so `reproduce` is not among these.
+STUDIES = ("compare", "train", "tune")
+
+# The weights of a small and of a large model.
+_SIZES = (5e5, 1e7)
+# Rate × decay, and the most that it may come to when multiplied by the run's steps.
+_DECAY_A_STEP, _DECAY_A_RUN = 1e-3, 40
+_CPU_BLOCK_SIZE = 128
+
+
+def settle(recipe: Recipe, steps_per_epoch: int, weights: int, accelerated: bool) -> Recipe:
+    """Return the recipe with a rate, a decay and a block size wherever it has none."""
+    method = METHODS[recipe.optimizer]
+    if getattr(recipe, recipe.peak_field) is None:
+        recipe = recipe.override(**{recipe.peak_field: _rate(method, weights)})
+    if (decay := recipe.weight_decay) is None:
+        decays = method.large_rate and is_decoupled(recipe)
+        decay = decay_for(recipe.peak_rate, recipe.epochs * steps_per_epoch) if decays else 0.0
+    options = for_hardware(method, accelerated) | recipe.options
+    return recipe.override(weight_decay=decay, options=options)
+
+
+def _rate(method: Method, weights: int) -> float:
+    rates = np.log([method.rate, method.large_rate or method.rate])
+    return float(f"{math.exp(np.interp(math.log(weights or 1), np.log(_SIZES), rates)):.2g}")
+
+
+def decay_for(rate: float, steps: int, multiple: float = 1.0) -> float:
+    """Return the weight decay for a peak `rate`, or a `multiple` of it, to two digits."""
+    product = multiple * min(_DECAY_A_STEP, _DECAY_A_RUN / steps)
+    return float(f"{product / rate:.2g}") if rate else 0.0
+
+
+def for_hardware(method: Method, accelerated: bool) -> dict[str, Any]:
+    """Return the arguments that depend on the kind of device."""
+    small_blocks = method.optimizer is keras_lrr.ShampooW and not accelerated
+    return {"block_size": _CPU_BLOCK_SIZE} if small_blocks else {}
+
+
+def is_decoupled(recipe: Recipe) -> bool:
+    """Return whether the recipe's decay shrinks the weights directly, as the rules assume."""
+    method = METHODS[recipe.optimizer]
+    usually = not (method.l2 or method.optimizer is keras_lrr.Shampoo)
+    return (method.arguments | recipe.options).get("decoupled", usually)
