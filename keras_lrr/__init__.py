@@ -4,7 +4,7 @@ from keras_lrr.callbacks import OptimizerMonitor
 from keras_lrr.optimizers import AdaBelief, AdaGradW, RAdam, Shampoo, ShampooW, WuCAdam
 from keras_lrr.schedules import CosineAnnealing, StepDecay, WarmupCosine
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AdaBelief",

@@ -7,7 +7,7 @@ import numpy as np
 
 import keras_lrr
 from keras_lrr.experiments.methods import METHODS, Method
-from keras_lrr.experiments.recipe import Recipe
+from keras_lrr.experiments.recipe import FIELDS, Recipe
 
 #: The papers' recipes state every setting, so `reproduce` is not among these.
 STUDIES = ("compare", "train", "tune")
@@ -17,18 +17,27 @@ _SIZES = (5e5, 1e7)
 # Rate × decay, and the most that it may come to when multiplied by the run's steps.
 _DECAY_A_STEP, _DECAY_A_RUN = 1e-3, 40
 _CPU_BLOCK_SIZE = 128
+_TROUGH = 1e-4
 
 
 def settle(recipe: Recipe, steps_per_epoch: int, weights: int, accelerated: bool) -> Recipe:
     """Return the recipe with a rate, a decay and a block size wherever it has none."""
     method = METHODS[recipe.optimizer]
+    if recipe.schedule == "warmup-cosine" and recipe.learning_rate is None:
+        recipe = recipe.override(learning_rate=_TROUGH)
     if getattr(recipe, recipe.peak_field) is None:
         recipe = recipe.override(**{recipe.peak_field: _rate(method, weights)})
     if (decay := recipe.weight_decay) is None:
         decays = method.large_rate and is_decoupled(recipe)
         decay = decay_for(recipe.peak_rate, recipe.epochs * steps_per_epoch) if decays else 0.0
-    options = for_hardware(method, accelerated) | recipe.options
+    options = _for_hardware(method, accelerated) | recipe.options
     return recipe.override(weight_decay=decay, options=options)
+
+
+def chosen(given: Recipe, settled: Recipe) -> list[str]:
+    """Return the names of the settings and options that `settle` filled in."""
+    names = [name for name in FIELDS if getattr(given, name) is None is not getattr(settled, name)]
+    return names + [name for name in settled.options if name not in given.options]
 
 
 def _rate(method: Method, weights: int) -> float:
@@ -42,7 +51,7 @@ def decay_for(rate: float, steps: int, multiple: float = 1.0) -> float:
     return float(f"{product / rate:.2g}") if rate else 0.0
 
 
-def for_hardware(method: Method, accelerated: bool) -> dict[str, Any]:
+def _for_hardware(method: Method, accelerated: bool) -> dict[str, Any]:
     """Return the arguments that depend on the kind of device."""
     small_blocks = method.optimizer is keras_lrr.ShampooW and not accelerated
     return {"block_size": _CPU_BLOCK_SIZE} if small_blocks else {}

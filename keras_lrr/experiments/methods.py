@@ -42,6 +42,7 @@ _FAST = {
     "squared": True,
     "statistics_interval": 2,
     "root_interval": 20,
+    "block_size": 128,
 }
 
 METHODS = {
@@ -78,7 +79,7 @@ def default_recipe(optimizer: str, **changes: Any) -> Recipe:
         model="mlp",
         optimizer=optimizer,
         schedule=schedule,
-        learning_rate=1e-4 if schedule == "warmup-cosine" else None,
+        learning_rate=None,
         weight_decay=None,
         epochs=30,
         batch_size=128,

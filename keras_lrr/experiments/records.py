@@ -11,7 +11,7 @@ from typing import Any
 
 from keras_lrr.experiments import files
 from keras_lrr.experiments.errors import ExperimentError
-from keras_lrr.experiments.recipe import Recipe
+from keras_lrr.experiments.recipe import FIELDS, Recipe
 
 FORMAT = 1
 HISTORY_COLUMNS = (
@@ -24,7 +24,6 @@ HISTORY_COLUMNS = (
     "seconds",
     "gpu_percent",
 )
-_CHOSEN_BY_COMPARE = ("learning_rate", "max_learning_rate", "weight_decay", "options")
 
 Epoch = dict[str, Any]
 
@@ -39,6 +38,7 @@ class Record:
         recipe: With nothing left open, and with the data set's name in place of its path.
         dataset: The data's fingerprint, input shape, classes and split sizes.
         model_fingerprint: Of the content, if the model is a file.
+        guided: The settings and options that the tuning guide chose, if that is known.
         status: "unfinished", "finished" or "diverged".
         machines: Versions and hardware, with a further entry if it resumed on others.
     """
@@ -48,6 +48,7 @@ class Record:
     recipe: Recipe
     dataset: dict[str, Any]
     model_fingerprint: str | None = None
+    guided: list[str] | None = None
     backend: str
     status: str = "unfinished"
     test_accuracy: float | None = None
@@ -86,14 +87,19 @@ class Record:
         return self.history[-1]["held_out_accuracy"] if known else None
 
     def following(self, earlier: "Record") -> "Record":
-        """Return this plan with the settings that `compare` chose for an earlier run of its cell.
+        """Return this plan with an earlier run's values for what both left to the guide.
 
-        The user has no say in those, so a folder keeps its own when the guide's change.
+        A folder so keeps its settings when a release changes the guide.
         """
-        if not (self.study == earlier.study == "compare" and self.cell == earlier.cell):
+        if (self.study, self.cell) != (earlier.study, earlier.cell):
             return self
-        chosen = {name: getattr(earlier.recipe, name) for name in _CHOSEN_BY_COMPARE}
-        return replace(self, recipe=replace(self.recipe, **chosen))
+        names = set(self.guided or ())
+        if earlier.guided is not None:
+            names &= set(earlier.guided)
+        values = {name: getattr(earlier.recipe, name) for name in names.intersection(FIELDS)}
+        options = {name: x for name, x in self.recipe.options.items() if name not in names}
+        options |= {name: x for name, x in earlier.recipe.options.items() if name in names}
+        return replace(self, recipe=replace(self.recipe, options=options, **values))
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Record":

@@ -98,6 +98,7 @@ class Runner(contextlib.ExitStack):
         if self._study in guide.STUDIES:
             steps = record.steps_per_epoch
             record.recipe = guide.settle(recipe, steps, model.weights, devices.accelerated)
+            record.guided = guide.chosen(recipe, record.recipe)
         methods.build_optimizer(record.recipe, record.steps_per_epoch)
         dataset.train.batches(batch_size, seed=recipe.seed, augmentation=recipe.augmentation)
         return record

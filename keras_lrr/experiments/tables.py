@@ -152,8 +152,8 @@ def _finished(runs: Iterable[Record]) -> list[Record]:
 
 
 def _rate(recipe: Recipe) -> str:
-    trough = f"{recipe.learning_rate:g} to " if recipe.schedule == "warmup-cosine" else ""
-    return trough + _setting(recipe.peak_rate)
+    waves = recipe.schedule == "warmup-cosine" and recipe.learning_rate is not None
+    return f"{_setting(recipe.learning_rate)} to " * waves + _setting(recipe.peak_rate)
 
 
 def _setting(value: float | None) -> str:

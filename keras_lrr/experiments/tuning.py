@@ -93,8 +93,9 @@ def _candidate(recipe: Recipe, centre: Record, rate_power: int, decay_power: int
     rate = float(f"{centre.recipe.peak_rate * _RATE_STEP**rate_power:.2g}")
     multiple = _DECAY_STEP**decay_power if guide.is_decoupled(recipe) else 0.0
     decay = guide.decay_for(rate, recipe.epochs * centre.steps_per_epoch, multiple)
-    # A warmup-cosine's trough cannot be above its peak.
-    rates = {"learning_rate": min(recipe.learning_rate or rate, rate), recipe.peak_field: rate}
+    # A warmup-cosine's trough cannot be above its peak. Any other schedule has one rate.
+    rates = {"learning_rate": min(centre.recipe.learning_rate or 0, rate)}
+    rates[recipe.peak_field] = rate
     return recipe.override(weight_decay=decay, **rates)
 
 

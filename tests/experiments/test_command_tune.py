@@ -130,15 +130,26 @@ def test_the_guide_fills_in_only_what_was_not_given(small, tmp_path, arguments, 
     assert (recipe["weight_decay"], recipe["options"]) == (decay, options)
 
 
-def test_a_comparison_keeps_the_settings_that_it_began_with(small, tmp_path):
-    """Release 0.1.0 chose another rate, decay and block size, and knew no model files."""
-    command = ["compare", *small, "--optimizers", "shampoow", "--out", "out"]
+@pytest.mark.parametrize(
+    ("command", "more"),
+    [(["compare", "--optimizers", "shampoow"], ["--seeds", 2]), (["train"], ["--seed", 1])],
+)
+def test_a_folder_keeps_the_defaults_that_it_began_with(small, tmp_path, command, more):
+    """Release 0.1.0 chose another rate, decay and block size, and wrote two keys fewer."""
+    command = [*command, *small, "--out", "out"]
     assert run(*command) == 0
     file = tmp_path / "out/runs/shampoow-seed0/run.json"
     record = json.loads(file.read_text())
-    old = {"learning_rate": 0.01, "weight_decay": 0.004, "options": {}}
+    assert record.pop("guided") == ["learning_rate", "weight_decay", "block_size"]
     del record["model_fingerprint"]
+    old = {"learning_rate": 0.01, "weight_decay": 0.004, "options": {}}
     file.write_text(json.dumps(record | {"recipe": record["recipe"] | old}))
-    assert run(*command, "--seeds", 2) == 0
+    assert run(*command, *more) == 0
     added = json.loads((tmp_path / "out/runs/shampoow-seed1/run.json").read_text())
     assert old.items() <= added["recipe"].items()
+
+
+def test_a_setting_that_was_given_is_not_taken_for_a_default(small, capsys):
+    assert run("train", *small, "--weight-decay", 0.3, "--out", "out") == 0
+    assert run("train", *small, "--seed", 1, "--out", "out") == 2
+    assert "weight_decay 0.3, not" in capsys.readouterr().err
