@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks import pages
 from benchmarks.step.tables import Record, render
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +35,6 @@ DEFAULT_MODELS = {
     "fit": MODELS,
     "memory": ["resnet18", "stack-2", "stack-20"],
 }
-START, END = "<!-- tables -->\n", "<!-- end of tables -->"
 
 
 def jobs(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -105,10 +105,7 @@ def main() -> int:
         store(arguments.records, [record] if record else [])
     print(render([record for record in results if record]))
     if arguments.page.exists():
-        page = arguments.page.read_text(encoding="utf-8")
-        head, tail = page[: page.index(START)], page[page.index(END) :]
-        tables = render(store(arguments.records, []))
-        arguments.page.write_text(f"{head}{START}\n{tables}\n{tail}", encoding="utf-8")
+        pages.fill(arguments.page, render(store(arguments.records, [])))
     return 0 if all(results) else 1
 
 

@@ -1,0 +1,1 @@
+"""Time to accuracy: how long each optimizer takes to match a tuned AdamW."""
