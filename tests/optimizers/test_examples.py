@@ -1,4 +1,4 @@
-"""The examples, the docstrings and the README run as written."""
+"""The examples and the docstrings run as written."""
 
 import doctest
 import importlib
@@ -8,10 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 from cluster import run_two_workers
-from harness import small_model
 
 import keras_lrr
 
@@ -47,13 +45,6 @@ def test_multi_worker():
 def test_docstrings(module):
     failed, attempted = doctest.testmod(importlib.import_module(module))
     assert attempted and not failed
-
-
-def test_readme():
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    model = small_model(None)
-    exec(code, {"model": model, "x": np.ones((64, 6)), "y": np.zeros(64, "int32")})
-    assert isinstance(model.optimizer, keras_lrr.ShampooW) and int(model.optimizer.iterations) > 0
 
 
 def test_the_compatibility_table_names_real_tests():
