@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
-pytestmark = pytest.mark.backend("torch")
+on_torch = pytest.mark.backend("torch")
 if not hasattr(keras.optimizers, "ScheduleFreeAdamW"):
     pytest.skip("the peers need a newer Keras", allow_module_level=True)
 
@@ -30,12 +30,14 @@ def docs(tmp_path):
     return tmp_path
 
 
+@on_torch
 def test_the_published_tables_come_from_the_records(docs):
     report.write(records.FILE, docs)
     for name in PAGES:
         assert (docs / name).read_text("utf-8") == (ROOT / "docs" / name).read_text("utf-8")
 
 
+@on_torch
 def test_a_small_study_runs_and_is_not_run_twice(docs, monkeypatch):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((64, 4), "float32")
@@ -56,7 +58,8 @@ def test_a_small_study_runs_and_is_not_run_twice(docs, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", *arguments])
     command.main()
     page, runs = (docs / PAGES[0]).read_text("utf-8"), records.find(file)
-    assert page.count("| Tiny ") == 7 + 8
+    # Seven times, and eight searches.
+    assert page.count("\n| Tiny ") == 7 + 8
     assert not any("test" in run for run in runs if run["stage"] == "tune")
     command.main()
     assert records.find(file) == runs
@@ -64,6 +67,7 @@ def test_a_small_study_runs_and_is_not_run_twice(docs, monkeypatch):
 
 @settings(derandomize=True)
 @given(st.integers(-3, 3), st.integers(-2, 2), st.integers(1, 12))
+@on_torch
 def test_the_search_keeps_its_budget_and_finds_a_bowls_bottom(a, b, budget):
     def score(point):
         tried.append(-((math.log(point["x"], 2) - a) ** 2) - (math.log(point["y"], 2) - b) ** 2)
@@ -76,6 +80,7 @@ def test_the_search_keeps_its_budget_and_finds_a_bowls_bottom(a, b, budget):
     assert budget < 10 or best == {"x": 2.0**a, "y": 2.0**b}
 
 
+@on_torch
 def test_the_time_to_a_goal_lies_between_two_runs():
     ladder = [outcome.Rung(100, 10, 50, []), outcome.Rung(400, 40, 70, [])]
     assert outcome.reach(ladder, 60)[:3] == ("=", 20, 200)
@@ -83,6 +88,7 @@ def test_the_time_to_a_goal_lies_between_two_runs():
     assert outcome.reach(ladder, 71)[:2] == (">", 40)
 
 
+@pytest.mark.backend("jax")
 def test_schedule_free_follows_its_paper():
     rng = np.random.default_rng(0)
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, use_bias=False)])
@@ -100,6 +106,7 @@ def test_schedule_free_follows_its_paper():
     np.testing.assert_allclose(model.get_weights()[0], x, atol=1e-4)
 
 
+@on_torch
 def test_muon_treats_a_convolution_as_its_matrix():
     g = np.random.default_rng(0).standard_normal((18, 4), "float32")
     results = []
@@ -110,6 +117,7 @@ def test_muon_treats_a_convolution_as_its_matrix():
     np.testing.assert_allclose(*results, atol=1e-6)
 
 
+@on_torch
 def test_the_texts_targets_are_the_next_words():
     train, validation, test = text.splits()
     for x, y in (train, validation, test):

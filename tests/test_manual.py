@@ -81,6 +81,9 @@ def test_commands(page, users_files, tmp_path):
             project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
             extras = re.fullmatch(r"\.\[(.*)\]", words[-1])[1].split(",")
             assert set(extras) <= project["optional-dependencies"].keys()
+        elif program == "python" and words[0] != "-m":
+            # It needs an older Keras, on which test_keras_cv.py runs it.
+            assert words == ["examples/keras_cv_backbone.py"]
         elif program == "python":
             # With no stages, it reads its arguments and its records and makes no run.
             shutil.copytree(ROOT / "docs", tmp_path / "docs", dirs_exist_ok=True)

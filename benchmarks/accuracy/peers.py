@@ -31,9 +31,9 @@ class ScheduleFreeAdamW(keras.optimizers.ScheduleFreeAdamW):
     def _apply_weight_decay(self, variables: Any) -> None:
         for y in variables:
             change = ops.convert_to_tensor(y) * (self.weight_decay * self.learning_rate)
-            share = 1 - self.beta_1 + self.beta_1 / ops.cast(self.iterations + 1, y.dtype)
             self.assign_sub(self._momentums[self._get_variable_index(y)], change)
-            self.assign_sub(y, share * change)
+            # This leaves the average, which Keras recovers from y and z, as it was.
+            self.assign_sub(y, (1 - self.beta_1) * change)
 
     def swap_in_average(self, model: keras.Model, batches: Iterable[Any]) -> None:
         """Give the model the averaged weights, and batch-norm statistics that fit them."""
