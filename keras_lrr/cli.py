@@ -185,7 +185,9 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", _train, "train one recipe and save the model")
     train.add_argument("--optimizer", default="shampoow", help=f"default shampoow; {optimizers}")
     train.add_argument("--seed", type=int, help="default 0")
-    train.add_argument("--schedule", help=f"default cosine; {', '.join(recipe.SCHEDULES)}")
+    train.add_argument(
+        "--schedule", help=f"by default the optimizer's own; {', '.join(recipe.SCHEDULES)}"
+    )
     train.add_argument("--step-epochs", type=float, metavar="X", help="default 30%% of the run")
     train.add_argument("--warmup-epochs", type=float, metavar="X", help="default 5%% for cosine")
 

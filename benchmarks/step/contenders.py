@@ -13,7 +13,7 @@ from keras import ops
 
 import keras_lrr
 from benchmarks.step.workloads import Workload
-from keras_lrr.optimizers._blocking import as_blocks, as_matrix
+from keras_lrr.optimizers._matrix.layout import as_blocks, as_matrix
 
 BACKEND = keras.backend.backend()
 # Not from an instance, which would start TensorFlow before its logical devices are set.

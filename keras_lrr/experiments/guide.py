@@ -28,8 +28,9 @@ def settle(recipe: Recipe, steps_per_epoch: int, weights: int, accelerated: bool
     if getattr(recipe, recipe.peak_field) is None:
         recipe = recipe.override(**{recipe.peak_field: _rate(method, weights)})
     if (decay := recipe.weight_decay) is None:
-        decays = method.large_rate and is_decoupled(recipe)
-        decay = decay_for(recipe.peak_rate, recipe.epochs * steps_per_epoch) if decays else 0.0
+        decays = method.own_decay or (method.large_rate and is_decoupled(recipe))
+        steps = recipe.epochs * steps_per_epoch
+        decay = decay_for(method, recipe.peak_rate, steps) if decays else 0.0
     options = _for_hardware(method, accelerated) | recipe.options
     return recipe.override(weight_decay=decay, options=options)
 
@@ -40,15 +41,21 @@ def chosen(given: Recipe, settled: Recipe) -> list[str]:
     return names + [name for name in settled.options if name not in given.options]
 
 
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
 def _rate(method: Method, weights: int) -> float:
     rates = np.log([method.rate, method.large_rate or method.rate])
-    return float(f"{math.exp(np.interp(math.log(weights or 1), np.log(_SIZES), rates)):.2g}")
+    return two_digits(math.exp(np.interp(math.log(weights or 1), np.log(_SIZES), rates)))
 
 
-def decay_for(rate: float, steps: int, multiple: float = 1.0) -> float:
+def decay_for(method: Method, rate: float, steps: int, multiple: float = 1.0) -> float:
     """Return the weight decay for a peak `rate`, or a `multiple` of it, to two digits."""
+    if method.own_decay:
+        return two_digits(multiple * method.own_decay)
     product = multiple * min(_DECAY_A_STEP, _DECAY_A_RUN / steps)
-    return float(f"{product / rate:.2g}") if rate else 0.0
+    return two_digits(product / rate) if rate else 0.0
 
 
 def _for_hardware(method: Method, accelerated: bool) -> dict[str, Any]:
@@ -58,7 +65,7 @@ def _for_hardware(method: Method, accelerated: bool) -> dict[str, Any]:
 
 
 def is_decoupled(recipe: Recipe) -> bool:
-    """Return whether the recipe's decay shrinks the weights directly, as the rules assume."""
+    """Return whether the rules can set the decay: they cannot for a plain L2 penalty."""
     method = METHODS[recipe.optimizer]
     usually = not (method.l2 or method.optimizer is keras_lrr.Shampoo)
     return (method.arguments | recipe.options).get("decoupled", usually)

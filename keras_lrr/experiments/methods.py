@@ -16,6 +16,7 @@ class Method:
 
     `rate` is the peak for a small model. One with a `large_rate` follows the tuning guide.
     `l2` marks a class that has no L2 decay of its own but whose decay is meant as L2.
+    `own_decay` is the default of a class whose decay the guide's rule does not fit.
     """
 
     label: str
@@ -24,6 +25,8 @@ class Method:
     large_rate: float | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     l2: bool = False
+    schedule: str = "cosine"
+    own_decay: float | None = None
 
 
 def _adagrad(label: str, rate: float, reschedule: bool, decoupled: bool) -> Method:
@@ -47,10 +50,13 @@ _FAST = {
 
 METHODS = {
     "adamw": Method("AdamW", keras.optimizers.AdamW, 1e-2, 1e-3, _ADAM),
+    "auto-shampoo": Method(
+        "AutoShampoo", keras_lrr.AutoShampoo, 1e-3, schedule="constant", own_decay=1.0
+    ),
     "adagradw": Method("AdaGradW", keras_lrr.AdaGradW, 1e-2, 1e-3),
     "shampoow": Method("ShampooW", keras_lrr.ShampooW, 2e-2, 1e-2),
     "shampoow-fast": Method("ShampooW, fast", keras_lrr.ShampooW, 2e-2, 1e-2, _FAST),
-    "wuc-adam": Method("WuC-Adam", keras_lrr.WuCAdam, 1e-2, 1e-3),
+    "wuc-adam": Method("WuC-Adam", keras_lrr.WuCAdam, 1e-2, 1e-3, schedule="warmup-cosine"),
     "adagrad": _adagrad("AdaGrad", 1e-2, reschedule=False, decoupled=False),
     "adagrad-dwd": _adagrad("AdaGrad + DWD", 1e-2, reschedule=False, decoupled=True),
     "adagrad-lrr": _adagrad("AdaGrad + LRR", 1e-3, reschedule=True, decoupled=False),
@@ -64,7 +70,7 @@ METHODS = {
     "radam": Method("RAdam", keras_lrr.RAdam, 1e-3),
     "adabelief": Method("AdaBelief", keras_lrr.AdaBelief, 1e-3),
 }
-COMPARED = ("adamw", "adagradw", "shampoow", "shampoow-fast", "wuc-adam")
+COMPARED = ("adamw", "auto-shampoo", "adagradw", "shampoow", "shampoow-fast", "wuc-adam")
 
 
 def default_recipe(optimizer: str, **changes: Any) -> Recipe:
@@ -73,7 +79,7 @@ def default_recipe(optimizer: str, **changes: Any) -> Recipe:
     `guide.settle` completes it once the model and the data are known.
     """
     require_known("optimizer", optimizer, METHODS)
-    schedule = changes.get("schedule", "warmup-cosine" if optimizer == "wuc-adam" else "cosine")
+    schedule = changes.get("schedule", METHODS[optimizer].schedule)
     return Recipe(
         data="digits",
         model="mlp",
@@ -114,7 +120,10 @@ def _wuc_arguments(recipe: Recipe, steps_per_epoch: int) -> dict[str, Any]:
 
 def _arguments(recipe: Recipe, steps_per_epoch: int) -> dict[str, Any]:
     method = METHODS[recipe.optimizer]
-    if method.optimizer is not keras_lrr.WuCAdam:
+    arguments: dict[str, Any]
+    if recipe.schedule == method.schedule == "constant" and not recipe.warmup_epochs:
+        arguments = {"learning_rate": recipe.learning_rate}
+    elif method.optimizer is not keras_lrr.WuCAdam:
         arguments = {"learning_rate": build_schedule(recipe, steps_per_epoch)}
     elif recipe.schedule == "warmup-cosine":
         arguments = _wuc_arguments(recipe, steps_per_epoch)

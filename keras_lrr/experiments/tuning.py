@@ -15,6 +15,7 @@ import optuna
 
 from keras_lrr.experiments import guide
 from keras_lrr.experiments.errors import ExperimentError
+from keras_lrr.experiments.methods import METHODS
 from keras_lrr.experiments.recipe import Recipe
 from keras_lrr.experiments.records import Record
 from keras_lrr.experiments.runner import Runner
@@ -90,9 +91,10 @@ def _new_points(
 
 
 def _candidate(recipe: Recipe, centre: Record, rate_power: int, decay_power: int) -> Recipe:
-    rate = float(f"{centre.recipe.peak_rate * _RATE_STEP**rate_power:.2g}")
+    rate = guide.two_digits(centre.recipe.peak_rate * _RATE_STEP**rate_power)
     multiple = _DECAY_STEP**decay_power if guide.is_decoupled(recipe) else 0.0
-    decay = guide.decay_for(rate, recipe.epochs * centre.steps_per_epoch, multiple)
+    steps = recipe.epochs * centre.steps_per_epoch
+    decay = guide.decay_for(METHODS[recipe.optimizer], rate, steps, multiple)
     # A warmup-cosine's trough cannot be above its peak. Any other schedule has one rate.
     rates = {"learning_rate": min(centre.recipe.learning_rate or 0, rate)}
     rates[recipe.peak_field] = rate

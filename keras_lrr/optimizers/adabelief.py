@@ -5,8 +5,8 @@ from typing import Any
 import keras
 
 from keras_lrr.optimizers._backend import Tensor
-from keras_lrr.optimizers._moments import MomentOptimizer
-from keras_lrr.optimizers._step import Rule
+from keras_lrr.optimizers._core.moments import MomentOptimizer
+from keras_lrr.optimizers._core.step import Rule
 
 
 @keras.saving.register_keras_serializable(package="keras_lrr")

@@ -6,8 +6,8 @@ import keras
 
 from keras_lrr import _checks
 from keras_lrr.optimizers._backend import Tensor, backend
-from keras_lrr.optimizers._base import RuleOptimizer
-from keras_lrr.optimizers._step import Rule
+from keras_lrr.optimizers._core.optimizer import RuleOptimizer
+from keras_lrr.optimizers._core.step import Rule
 
 
 class Rescheduled(RuleOptimizer):

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from keras_lrr.optimizers._backend import Tensor, backend
-from keras_lrr.optimizers._moments import MomentOptimizer, correction
-from keras_lrr.optimizers._step import Rule
+from keras_lrr.optimizers._core.moments import MomentOptimizer, correction
+from keras_lrr.optimizers._core.step import Rule
 
 
 def _window(beta: float, t: Tensor) -> tuple[Tensor, float]:

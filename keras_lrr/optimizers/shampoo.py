@@ -1,21 +1,25 @@
 """ShampooW and Shampoo."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
-from keras import ops
 
 from keras_lrr import _checks
-from keras_lrr.optimizers import _summary
 from keras_lrr.optimizers._backend import Tensor, Variable, backend
-from keras_lrr.optimizers._blocking import as_matrix
-from keras_lrr.optimizers._factors import Batch, Factors
-from keras_lrr.optimizers._keras import label
-from keras_lrr.optimizers._step import Step
+from keras_lrr.optimizers._core.elementwise import filled
+from keras_lrr.optimizers._core.keras_hooks import label
+from keras_lrr.optimizers._core.step import Step
+from keras_lrr.optimizers._matrix.layout import Batch, Sides, as_blocks, as_matrix
+from keras_lrr.optimizers._matrix.optimizer import (
+    MatrixOptimizer,
+    have_gradients,
+    run_batch,
+    stacked_gradients,
+)
+from keras_lrr.optimizers._matrix.shampoo_preconditioner import ShampooPreconditioner
 from keras_lrr.optimizers.adagradw import Rescheduled
 
 #: The most memory that factors and roots may take with `block_size=None`.
@@ -25,16 +29,15 @@ WHOLE_FACTOR_LIMIT_GIB = 4
 SQUARED_NORM = 1.5
 
 
-def _shares(step: Step, batch: Batch, share: float, blocks: int = 1) -> Tensor:
-    """`share` for each block of the batch, but 0 where its variable has no gradient."""
-    given = [i in step.gradients for i in batch.positions]
-    if all(given):
-        return share
-    return ops.convert_to_tensor(share * np.repeat(given, blocks)[:, None, None], batch.dtype)
+@dataclasses.dataclass
+class _State:
+    preconditioner: ShampooPreconditioner
+    #: Each batch's running mean of gradients, shaped (batch, m, n), if there is momentum.
+    momenta: dict[Batch, Variable]
 
 
 @keras.saving.register_keras_serializable(package="keras_lrr")
-class ShampooW(Rescheduled):
+class ShampooW(Rescheduled, MatrixOptimizer):
     """Shampoo with its built-in 1/√t decay undone, and with decoupled weight decay.
 
     For a gradient seen as a matrix G, with L and R starting at epsilon·I:
@@ -78,6 +81,7 @@ class ShampooW(Rescheduled):
     Reference: "Learning Rate Re-scheduling for AdaGrad", ICLR 2024 submission.
     """
 
+    _batch_weights = 2**21
     _arguments = (
         "epsilon",
         "statistics_interval",
@@ -122,32 +126,21 @@ class ShampooW(Rescheduled):
         self.statistics_decay = _checks.fraction("statistics_decay", statistics_decay)
         self.squared = _checks.flag("squared", squared)
 
-    def summary(
-        self,
-        variables: keras.Layer | Sequence[Variable] | None = None,
-        print_fn: Callable[[str], Any] = print,
-    ) -> None:
-        """Print each variable's matrix, blocks and state memory. Nothing is allocated.
-
-        Args:
-            variables: A model or its variables. By default, those that the optimizer is built for.
-            print_fn: What to call with the table.
-        """
-        if variables is None and not self.built:
-            raise ValueError("The optimizer has no variables yet: call `summary(model)`.")
-        if isinstance(variables, keras.Layer) and not variables.built:
-            raise ValueError("The model has no variables yet: build it, or give it an `Input`.")
-        variables = getattr(variables, "trainable_variables", variables)
-        weights = self._plan.weights if variables is None else variables
-        ruled = [weight for weight in weights if self._follows_rule(weight)]
-        print_fn(_summary.table(ruled, self.block_size, bool(self.momentum)))
-
     def _slots(self) -> dict[str, float]:
         return {"squares": 1e-10}
 
+    def _sides(self, variable: Variable) -> Sides | None:
+        if (matrix := as_matrix(variable.shape)) is None:
+            return None
+        return as_blocks(matrix[0], self.block_size), as_blocks(matrix[1], self.block_size)
+
+    def _matrix_words(self, sides: Sides) -> int:
+        momentum = sides[0].length * sides[1].length if self.momentum else 0
+        return momentum + 2 * sum(side.blocks * side.size**2 for side in sides)
+
     def _check_variables(self, variables: list[Variable]) -> None:
         def gib(variable: Variable) -> float:
-            return _summary.state_bytes(variable, None) / 2**30 if as_matrix(variable.shape) else 0
+            return self._state_bytes(variable) / 2**30 if self._sides(variable) else 0
 
         if self.block_size is None and (total := sum(map(gib, variables))) > WHOLE_FACTOR_LIMIT_GIB:
             largest = max(variables, key=gib)
@@ -158,33 +151,31 @@ class ShampooW(Rescheduled):
                 "pass a `block_size`, such as the default 1152."
             )
 
-    def _claim(self, weights: dict[int, Variable]) -> dict[int, Variable]:
+    def _build_preconditioner(self, batches: list[Batch], weights: dict[int, Variable]) -> None:
         self.failed_roots = self.add_variable((), dtype="int", name="failed_roots")
         self.bounded_updates = self.add_variable((), dtype="int", name="bounded_updates")
-        matrices = {i: w for i, w in weights.items() if as_matrix(w.shape)}
-        self._factors = Factors(self, matrices, self.block_size, self.epsilon, bool(self.momentum))
-        return {i: w for i, w in weights.items() if i not in matrices}
+        self._state = state = _State(ShampooPreconditioner(self.epsilon), {})
+        for number, batch in enumerate(batches):
+            if self.momentum:
+                shape, name = (len(batch.positions), *batch.matrix), f"momentum_{number}"
+                state.momenta[batch] = self.add_variable(shape, filled(0), batch.dtype, name=name)
+            state.preconditioner.add(self, batch)
 
-    def _before_update(self, step: Step) -> None:
-        memory, t, factors = step.memory, step.t, self._factors.factors
-        if not factors:
-            return
+    def _refresh(self, step: Step, batches: list[Batch]) -> None:
+        memory, t, preconditioner = step.memory, step.t, self._state.preconditioner
         statistics_due = (t < self.statistics_interval) | (t % self.statistics_interval == 0)
         roots_due = ((t < self.root_interval) & (t & (t - 1) == 0)) | (t % self.root_interval == 0)
-        statistics = [factor.statistics for factor in factors]
-        roots = [self.failed_roots, *(factor.root for factor in factors)]
+        statistics, roots = preconditioner.statistics, [self.failed_roots, *preconditioner.roots]
 
         def gather_statistics() -> None:
-            for batch in self._batches(step):
-                gradient = self._gradient(step, batch)
-                for factor in batch.factors:
-                    if self.statistics_decay < 1:
-                        share = _shares(step, batch, 1 - self.statistics_decay, factor.side.blocks)
-                        factor.forget(memory, share, self.epsilon)
-                    factor.accumulate(memory, gradient)
+            for batch in batches:
+                if self.statistics_decay < 1:
+                    shares = (1 - self.statistics_decay) * have_gradients(step, batch.positions)
+                    preconditioner.forget(memory, batch, shares)
+                preconditioner.accumulate(memory, batch, self._gradient(step, batch))
 
         def refresh_roots() -> None:
-            self._factors.refresh_roots(memory, self.epsilon, self.squared, self.failed_roots)
+            preconditioner.refresh(memory, self.squared, self.failed_roots)
 
         def catch_up() -> None:
             memory.when(statistics_due, gather_statistics, statistics)
@@ -193,22 +184,21 @@ class ShampooW(Rescheduled):
         # A GPU stops to ask the host at each condition, so an ordinary step meets only one.
         memory.when(statistics_due | roots_due, catch_up, statistics + roots)
 
-    def _update_dense(self, step: Step) -> None:
-        super()._update_dense(step)
-        for batch in self._batches(step):
-            writes = [self.bounded_updates, *(step.weights[i] for i in batch.positions)]
-            writes += [] if batch.mean is None else [batch.mean]
-            step.memory.in_turn(functools.partial(self._update_batch, step, batch), writes, step.t)
+    def _update_matrices(self, step: Step, batches: list[Batch]) -> None:
+        for batch in batches:
+            state = [self.bounded_updates]
+            state += [self._state.momenta[batch]] if batch in self._state.momenta else []
+            run_batch(step, batch, functools.partial(self._update_batch, step, batch), state)
 
     def _update_batch(self, step: Step, batch: Batch) -> None:
-        t, rate = step.scalars(batch.dtype)
+        memory, (t, rate) = step.memory, step.scalars(batch.dtype)
         update = self._gradient(step, batch)
-        if batch.mean is not None:
-            share = _shares(step, batch, 1 - self.momentum)
-            step.memory[batch.mean] = backend.blend(step.memory[batch.mean], update, share)
-            update = update + self.momentum * (step.memory[batch.mean] - update)
-        for factor in batch.factors:
-            update = factor.precondition(step.memory, update)
+        if (mean := self._state.momenta.get(batch)) is not None:
+            shares = (1 - self.momentum) * have_gradients(step, batch.positions)[:, None, None]
+            share = backend.constant(shares, batch.dtype)
+            memory[mean] = backend.blend(memory[mean], update, share)
+            update = update + self.momentum * (memory[mean] - update)
+        update = self._state.preconditioner.apply(memory, batch, update)
         gains = self._gains(step, update, batch, t)
         for i, u, gain in zip(batch.positions, backend.unstack(update), gains, strict=True):
             if i in step.gradients:
@@ -242,19 +232,14 @@ class ShampooW(Rescheduled):
         update = backend.reshape(update, weight.shape)
         step.memory.update(step.with_decay(rule, strength, rate), [weight], update)
 
-    def _batches(self, step: Step) -> list[Batch]:
-        return [b for b in self._factors.batches if any(i in step.gradients for i in b.positions)]
-
     def _gradient(self, step: Step, batch: Batch) -> Tensor:
-        """The batch's gradients as one (batch, m, n) tensor, with any coupled decay."""
-        matrices = []
-        for i in batch.positions:
-            if (g := step.gradients.get(i)) is None:
-                g = ops.zeros(batch.matrix, batch.dtype)
-            elif not self.decoupled and (strength := step.strength([i], batch.dtype)) is not None:
-                g = g + strength * step.memory[step.weights[i]]
-            matrices.append(backend.reshape(g, batch.matrix))
-        return backend.stack(matrices)
+        """The batch's gradients, with any coupled decay."""
+
+        def with_decay(i: int, g: Tensor) -> Tensor:
+            strength = None if self.decoupled else step.strength([i], batch.dtype)
+            return g if strength is None else g + strength * step.memory[step.weights[i]]
+
+        return stacked_gradients(step, batch, with_decay)
 
 
 @keras.saving.register_keras_serializable(package="keras_lrr")

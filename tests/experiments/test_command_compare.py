@@ -42,7 +42,7 @@ def test_the_demo_reaches_95_percent_and_can_be_run_again(tmp_path, monkeypatch,
     [out] = (tmp_path / "runs").iterdir()
     results = rows(out / "results.csv")
     assert {row["optimizer"] for row in results} == {
-        *["adamw", "adagradw", "shampoow", "shampoow-fast", "wuc-adam"]
+        *["adamw", "auto-shampoo", "adagradw", "shampoow", "shampoow-fast", "wuc-adam"]
     }
     for row in results:
         assert 95 <= float(row["test_accuracy"]) <= 100
@@ -57,7 +57,7 @@ def test_the_demo_reaches_95_percent_and_can_be_run_again(tmp_path, monkeypatch,
 
     before = contents(out)
     assert run("compare") == 0
-    assert capsys.readouterr().out.count("kept from before") == 5
+    assert capsys.readouterr().out.count("kept from before") == 6
     assert contents(out) == before
 
 

@@ -52,6 +52,25 @@ def test_it_prints_the_best_full_run_and_stops_poor_trials(small, tmp_path, caps
     assert len(table_rows((tmp_path / "out/report.md").read_text())) == len(table_rows(output))
 
 
+def test_auto_shampoo_trains_as_it_comes_and_is_tuned_around_that(small, tmp_path, capsys):
+    assert run("train", *small, "--optimizer", "auto-shampoo", "--out", "trained") == 0
+    [file] = (tmp_path / "trained").rglob("model.keras")
+    assert len(keras.saving.load_model(file, compile=False).weights) > 0
+    [row] = rows(tmp_path / "trained/results.csv")
+    assert (row["schedule"], row["learning_rate"], row["weight_decay"]) == (
+        "constant",
+        "0.001",
+        "1.0",
+    )
+    assert run("tune", *small, "--optimizer", "auto-shampoo", "--trials", 4, "--out", "out") == 0
+    results = rows(tmp_path / "out/results.csv")
+    tried = {(float(row["learning_rate"]), float(row["weight_decay"])) for row in results}
+    assert tried == {(1e-3, 1), (3.5e-4, 1), (2.8e-3, 1), (1e-3, 4)}
+    best = pasted(capsys.readouterr().out)
+    assert isinstance(best, keras_lrr.AutoShampoo)
+    assert (round(float(best.learning_rate), 7), best.weight_decay) in tried
+
+
 def test_a_stopped_search_ends_as_an_unbroken_one(small, tmp_path, monkeypatch, capsys):
     command = ["tune", *small, "--optimizer", "adagradw"]
     assert run(*command, "--trials", 7, "--out", "whole") == 0

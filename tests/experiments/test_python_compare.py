@@ -71,7 +71,14 @@ class TestOnOneBackend:
     def test_the_table_sums_up_the_seeds(self):
         table = compare(build, (X, Y), seeds=2, loss="mse", metrics=["mae"], **QUICK)
         printed = {row["Optimizer"]: row for row in table_rows(str(table))}
-        assert list(printed) == ["AdamW", "AdaGradW", "ShampooW", "ShampooW, fast", "WuC-Adam"]
+        assert list(printed) == [
+            "AdamW",
+            "AutoShampoo",
+            "AdaGradW",
+            "ShampooW",
+            "ShampooW, fast",
+            "WuC-Adam",
+        ]
         errors = [row["val_mae"] for row in table if row["optimizer"] == "AdamW"]
         assert errors[0] != errors[1]
         assert (

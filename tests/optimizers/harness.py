@@ -1,5 +1,7 @@
 """What the optimizer tests share: the cases, random problems and ways to run a step."""
 
+import contextlib
+
 import keras
 import numpy as np
 import oracle
@@ -15,6 +17,7 @@ BACKEND = keras.backend.backend()
 SHAMPOO = {"statistics_interval": 2, "root_interval": 3, "block_size": 5, "epsilon": 1e-2}
 EXTRAS = {"momentum": 0.8, "statistics_decay": 0.7, "squared": True}
 SETTINGS = {
+    "AutoShampoo": {"learning_rate": 0.002},
     "AdaGradW": {"learning_rate": 0.01},
     "ShampooW": {"learning_rate": 0.01, **SHAMPOO},
     "ShampooW-extras": {"learning_rate": 0.01, **SHAMPOO, **EXTRAS},
@@ -80,6 +83,14 @@ def stepper(optimizer, variables, mode="eager"):
             variable.assign(value)
 
     return apply_stateless
+
+
+def float64_enabled():
+    if BACKEND != "jax":
+        return contextlib.nullcontext()
+    import jax
+
+    return jax.enable_x64()
 
 
 def variables_of(weights, dtype="float32"):

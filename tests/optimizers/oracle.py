@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import oracle_auto
 
 
 def matrix_shape(shape):
@@ -115,6 +116,7 @@ class RAdam(Adam):
 
 
 RULES = {
+    "AutoShampoo": lambda w, config: oracle_auto.AutoShampoo(w, matrix_shape(np.shape(w))),
     "AdaGradW": AdaGrad,
     "ShampooW": Shampoo,
     "Shampoo": Shampoo,

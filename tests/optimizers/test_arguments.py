@@ -34,6 +34,7 @@ ADAM = {
 }
 ON = {"reschedule": True, "decoupled": True}
 DEFAULTS = {
+    "AutoShampoo": {"learning_rate": 1e-3, "weight_decay": 1.0},
     "AdaGradW": {"learning_rate": 1e-3, "weight_decay": 0.004, "epsilon": 1e-10, **ON},
     "ShampooW": SHAMPOO | ON,
     "Shampoo": SHAMPOO | {"reschedule": False, "decoupled": False},
@@ -42,7 +43,7 @@ DEFAULTS = {
     "AdaBelief": ADAM | {"epsilon": 1e-16},
 }
 BAD = [
-    *((n, "epsilon", v) for n in SETTINGS for v in (0, -1e-8, 1e-50)),
+    *((n, "epsilon", v) for n in SETTINGS if n != "AutoShampoo" for v in (0, -1e-8, 1e-50)),
     *((n, a, v) for n in SETTINGS for a in ("learning_rate", "weight_decay") for v in (-1, np.nan)),
     *(("ShampooW", a, v) for a in ("statistics_interval", "root_interval") for v in (0, 2.5, None)),
     ("ShampooW", "block_size", 0),
@@ -82,7 +83,7 @@ def test_config_round_trip_with_loosely_typed_numbers(name):
     loose = {"learning_rate": np.float32(0.5), "weight_decay": 1, "clipnorm": np.int64(2)}
     if name == "WuCAdam":
         loose |= {"max_learning_rate": 1, "total_steps": 1000.0, "warmup_steps": np.array(7)}
-    elif "Shampoo" in name:
+    elif name.startswith("Shampoo"):
         loose |= {"root_interval": 1000.0, "block_size": np.int32(8), "reschedule": np.True_}
     optimizer = make(name, use_ema=True, ema_overwrite_frequency=4.0, **loose)
     copy = keras.optimizers.deserialize(

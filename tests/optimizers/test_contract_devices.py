@@ -51,7 +51,9 @@ def check_against_one_device(name, replicas, tokens=False, dtype=None, **options
         several = small_model(make(name, **options), dtype, tokens)
     for model in (single, several):
         fit(model, small_data(96, tokens))
-    assert_close(snapshot(several), snapshot(single), rtol=1e-4)
+    # Turning a basis among near-equal eigenvalues magnifies float32's rounding.
+    atol = 2e-4 if name == "AutoShampoo" else 1e-5
+    assert_close(snapshot(several), snapshot(single), atol, rtol=1e-4)
     assert_replicas_identical(several)
 
 
@@ -63,7 +65,7 @@ def test_mirrored_with_every_option_at_once(name):
 
 
 @on_tensorflow
-@pytest.mark.parametrize("name", ["AdaGradW", "ShampooW", "WuCAdam"])
+@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"])
 def test_mirrored_alone(name):
     check_against_one_device(name, 2)
 
@@ -75,7 +77,7 @@ def test_mirrored_with_each_option(option):
 
 
 @on_tensorflow
-@pytest.mark.parametrize("name", ["AdaGradW", "ShampooW", "WuCAdam"])
+@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"])
 def test_a_last_batch_that_leaves_replicas_empty(name):
     with mirrored(3).scope():
         model = small_model(make(name, clipnorm=1.0), tokens=True)
@@ -88,7 +90,8 @@ def test_a_last_batch_that_leaves_replicas_empty(name):
 @on_tensorflow
 @pytest.mark.core
 @pytest.mark.parametrize(
-    ("name", "options"), [("AdaGradW", EVERYTHING), ("ShampooW", {}), ("WuCAdam", {})]
+    ("name", "options"),
+    [("AutoShampoo", {}), ("AdaGradW", EVERYTHING), ("ShampooW", {}), ("WuCAdam", {})],
 )
 def test_an_overflow_on_any_one_replica_is_skipped(name, options):
     with mirrored(3).scope():

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from harness import array, assert_close, fit, make, small_data, small_model
 
-OURS = ["AdaGradW", "ShampooW", "WuCAdam"]
+OURS = ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"]
 
 
-@pytest.mark.parametrize("name", ["AdaGradW", "ShampooW", "RAdam"])
+@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "RAdam"])
 def test_callbacks_set_the_rate(name):
-    model = small_model(make(name))
+    model = small_model(make(name, learning_rate=0.01))
     plateau = keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, min_delta=10)
     fit(model, small_data(), epochs=3, callbacks=[plateau])
     assert float(model.optimizer.learning_rate) == pytest.approx(0.0025)

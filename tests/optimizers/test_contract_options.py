@@ -22,7 +22,7 @@ from harness import (
 )
 from keras import ops
 
-from keras_lrr.optimizers import _roots
+from keras_lrr.optimizers._matrix import roots as _roots
 
 pytestmark = pytest.mark.core
 COMPILED = harness.MODES[-1]
@@ -51,7 +51,7 @@ def test_accumulation_counts_real_updates(name, mode):
     assert int(optimizer.iterations) == 4
 
 
-@pytest.mark.parametrize("name", ["AdaGradW", "ShampooW"])
+@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW"])
 def test_three_batches_of_4_equal_one_of_12(name):
     averaging = {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 3}
     whole = small_model(make(name, **averaging))

@@ -1,6 +1,5 @@
 """The contract, part 2: precision and hard gradients."""
 
-import contextlib
 import math
 
 import harness
@@ -27,14 +26,6 @@ import keras_lrr
 pytestmark = pytest.mark.core
 
 
-def float64_enabled():
-    if harness.BACKEND != "jax":
-        return contextlib.nullcontext()
-    import jax
-
-    return jax.enable_x64()
-
-
 @every_optimizer
 @pytest.mark.parametrize(("dtype", "step"), [("float16", 2**-10), ("bfloat16", 2**-7)])
 def test_half_variables_have_float32_state(name, dtype, step):
@@ -58,12 +49,12 @@ def test_float64_variables_keep_their_digits(name):
     # A flat schedule at a rate that float32, which Keras keeps rates in, holds exactly.
     flat = {"max_learning_rate": 2**-7, "warmup_steps": 0} if name == "WuCAdam" else {}
     optimizer = make(name, learning_rate=2**-7, global_clipnorm=50.0, **flat)
-    with float64_enabled():
+    with harness.float64_enabled():
         actual = train(optimizer, variables_of(weights, "float64"), history)
     assert_close(actual, [o.w for o in oracle.run(optimizer, weights, history)], 1e-11, 1e-11)
 
 
-@pytest.mark.parametrize("name", ["AdaGradW", "ShampooW", "WuCAdam"])
+@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"])
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_tracks_float32(name, policy):
     mixed, plain = small_model(make(name), policy), small_model(make(name))
@@ -82,7 +73,7 @@ def test_hard_gradients_leave_everything_finite(name, mode):
     kinds += [g[0] for g in kinds]
     # The last step brings new directions to stale roots.
     history = [kinds] * 6 + [[1e15 * rng.standard_normal(g.shape) for g in kinds]]
-    intervals = {"statistics_interval": 2, "root_interval": 3} if "Shampoo" in name else {}
+    intervals = {"statistics_interval": 2, "root_interval": 3} if name.startswith("Shampoo") else {}
     extras = harness.EXTRAS if name.endswith("extras") else {}
     optimizer = make(name) if name == "WuCAdam" else harness.kind(name)(**intervals, **extras)
     variables = variables_of([np.ones(g.shape) for g in kinds])
@@ -92,7 +83,7 @@ def test_hard_gradients_leave_everything_finite(name, mode):
         assert int(optimizer.failed_roots) == 0
 
 
-@pytest.mark.parametrize("name", ["AdaGradW", "ShampooW", "WuCAdam"])
+@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"])
 def test_a_nan_gradient_shows_as_a_nan_loss(name):
     x, y = small_data()
     y[0] = np.nan

@@ -78,7 +78,7 @@ def test_in_the_middle_of_an_accumulation_under_loss_scaling(tmp_path):
         assert int(keras.saving.load_model(tmp_path / "model.keras").optimizer.iterations) == 2
 
 
-@pytest.mark.parametrize("name", ["AdaGradW", "ShampooW", "WuCAdam"])
+@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"])
 def test_backup_and_restore(name, tmp_path):
     def stop(epoch, logs):
         if epoch == 1:

@@ -20,7 +20,7 @@ def accuracy(output):
     return float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1])
 
 
-@pytest.mark.parametrize("name", ["adagradw", "shampoow", "wuc_adam"])
+@pytest.mark.parametrize("name", ["auto_shampoo", "adagradw", "shampoow", "wuc_adam"])
 def test_one_device(name, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     assert accuracy(capsys.readouterr().out) > 85

@@ -6,7 +6,7 @@ import oracle
 import pytest
 from keras import ops
 
-from keras_lrr.optimizers import _roots
+from keras_lrr.optimizers._matrix import roots as _roots
 
 
 @pytest.fixture(params=["eigh", "newton"])

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_lrr
-from keras_lrr.optimizers._blocking import as_blocks, as_matrix
+from keras_lrr.optimizers._matrix.layout import as_blocks, as_matrix
 
 pytestmark = pytest.mark.core
 
@@ -23,7 +23,9 @@ EVERY_RANK = [
 @every_optimizer
 @pytest.mark.parametrize("mode", harness.MODES)
 def test_every_rank_follows_the_rule(name, mode):
-    assert_follows_oracle(make(name), *problem(EVERY_RANK, steps=13), mode)
+    # Turning a basis among near-equal eigenvalues magnifies float32's rounding.
+    atol = 2e-4 if name == "AutoShampoo" else 1e-5
+    assert_follows_oracle(make(name), *problem(EVERY_RANK, steps=13), mode, atol)
 
 
 @pytest.mark.parametrize("name", ["AdaGradW", "ShampooW", "ShampooW-extras"])

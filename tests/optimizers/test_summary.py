@@ -1,4 +1,4 @@
-"""`ShampooW.summary` against the state that is really allocated."""
+"""`summary` against the state that is really allocated."""
 
 import keras
 import pytest
@@ -39,6 +39,17 @@ def test_it_lists_matrices_blocks_and_memory(capsys):
 def test_the_total_is_what_build_allocates(shapes, **arguments):
     optimizer = keras_lrr.ShampooW(**arguments)
     variables = [keras.Variable("zeros", shape) for shape in shapes]
+    total = int(rows(optimizer, variables)[-1][-1].replace(",", ""))
+    optimizer.build(variables)
+    assert total == sum(4 * array(v).size for v in optimizer.variables if v.shape)
+
+
+@pytest.mark.backend("torch")
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.lists(st.lists(st.sampled_from([1, 3, 70, 130]), max_size=2), min_size=1, max_size=5))
+def test_auto_shampoos_total_is_what_build_allocates(shapes):
+    optimizer = keras_lrr.AutoShampoo()
+    variables = [keras.Variable("zeros", tuple(shape)) for shape in shapes]
     total = int(rows(optimizer, variables)[-1][-1].replace(",", ""))
     optimizer.build(variables)
     assert total == sum(4 * array(v).size for v in optimizer.variables if v.shape)

@@ -33,7 +33,7 @@ def train_all(strategy=None, worker=0):
     strategy = strategy or tf.distribute.get_strategy()
     return [
         array
-        for name in ("AdaGradW", "ShampooW", "WuCAdam")
+        for name in ("AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam")
         for array in train(name, strategy, worker)
     ]
 

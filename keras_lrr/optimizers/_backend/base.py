@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import keras
+import numpy as np
 from keras import ops
 
 Tensor = Any
@@ -117,6 +118,12 @@ class Backend:
     def scalar(self, value: Tensor, dtype: str) -> Tensor:
         return ops.cast(value, dtype)
 
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return ops.cast(x, dtype)
+
+    def constant(self, values: np.ndarray, dtype: str) -> Tensor:
+        return ops.convert_to_tensor(np.asarray(values, dtype), dtype)
+
     # Shapes
 
     reshape = staticmethod(ops.reshape)
@@ -127,6 +134,14 @@ class Backend:
         """All the elements in one new vector."""
         flat = [self.reshape(x, (math.prod(x.shape),)) for x in tensors]
         return self.xp.concatenate(flat)
+
+    def pad(self, x: Tensor, extra: Sequence[int]) -> Tensor:
+        """x with `extra[i]` zeros added at the end of axis i."""
+        return ops.pad(x, [(0, count) for count in extra])
+
+    def take(self, x: Tensor, indices: np.ndarray) -> Tensor:
+        """The elements of a vector at `indices`."""
+        return ops.take(x, indices)
 
     def dense(self, gradient: Any, shape: Sequence[int]) -> Tensor:
         return gradient
@@ -158,6 +173,18 @@ class Backend:
     def blend(self, average: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Move `average` the fraction `weight` of the way to x. Consumes `average`."""
         return average + weight * (x - average)
+
+    def finite_part(self, x: Tensor) -> Tensor:
+        """x with zeros in place of NaN and the infinities. Consumes x."""
+        return self.xp.where(self.xp.isfinite(x), x, self.xp.zeros_like(x))
+
+    def squared_norms(self, x: Tensor, axis: tuple[int, ...]) -> Tensor:
+        """The sums of squares over `axis`, which is kept with a length of 1."""
+        return self.xp.sum(x * x, axis, keepdims=True)
+
+    def group_sums(self, x: Tensor, groups: np.ndarray) -> Tensor:
+        """For each element of a vector, the sum of all that have its number in `groups`."""
+        return ops.take(ops.segment_sum(x, groups, int(groups.max()) + 1), groups)
 
     def ran_adagrad_kernel(self, g: Tensor, w: Tensor, h: Tensor, size: Tensor) -> bool:
         """Do h += g², w += size·g/√h in place if the library has one kernel for it."""

@@ -3,10 +3,11 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import numpy as jnp
 
 from keras_lrr.optimizers._backend import base
@@ -89,6 +90,18 @@ class Backend(base.Backend):
         if isinstance(gradient, jax.Array) and gradient.dtype == dtype:
             return gradient
         return self.scalar(gradient.todense() if hasattr(gradient, "todense") else gradient, dtype)
+
+    def constant(self, values: np.ndarray, dtype: str) -> Tensor:
+        return jnp.asarray(values, jax.dtypes.canonicalize_dtype(dtype))
+
+    def take(self, x: Tensor, indices: np.ndarray) -> Tensor:
+        return x[indices]
+
+    def pad(self, x: Tensor, extra: Sequence[int]) -> Tensor:
+        return jax.lax.pad(x, np.zeros((), x.dtype), [(0, count, 0) for count in extra])
+
+    def group_sums(self, x: Tensor, groups: np.ndarray) -> Tensor:
+        return jax.ops.segment_sum(x, groups, int(groups.max()) + 1)[groups]
 
     def on_cpu(self) -> bool:
         return jax.default_backend() == "cpu"

@@ -139,7 +139,7 @@ class Backend(base.Backend):
         return gradient if gradient.dtype == dtype else tf.cast(gradient, dtype)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        return x if x.shape == shape else tf.reshape(x, shape)
+        return x if tuple(x.shape) == tuple(shape) else tf.reshape(x, shape)
 
     def dense(self, gradient: Any, shape: Sequence[int]) -> Tensor:
         if isinstance(gradient, Rows):

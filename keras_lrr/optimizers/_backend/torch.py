@@ -33,7 +33,7 @@ def _is_accelerated(x: Tensor) -> bool:
 class Memory(base.Memory):
     def __getitem__(self, variable: Variable) -> Tensor:
         value = variable.value
-        return _widen(value) if value.is_floating_point() else value.item()
+        return _widen(value) if value.ndim or value.is_floating_point() else value.item()
 
     def __setitem__(self, variable: Variable, value: Tensor) -> None:
         target = variable.value
@@ -88,7 +88,6 @@ class Backend(base.Backend):
     xp = torch
     scalars = np
     reshape = staticmethod(torch.reshape)
-    unstack = staticmethod(torch.unbind)
     sqrt = staticmethod(operator.methodcaller("sqrt"))
     rsqrt = staticmethod(operator.methodcaller("rsqrt"))
     at_least = staticmethod(torch.clamp_min)
@@ -126,9 +125,25 @@ class Backend(base.Backend):
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
 
+    def unstack(self, x: Tensor, axis: int = 0) -> Sequence[Tensor]:
+        return x.unbind(axis)
+
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         flat = torch._utils._flatten_dense_tensors(tensors)
         return flat if len(tensors) > 1 else flat.clone()
+
+    def pad(self, x: Tensor, extra: Sequence[int]) -> Tensor:
+        return torch.nn.functional.pad(x, [n for count in reversed(extra) for n in (0, count)])
+
+    def finite_part(self, x: Tensor) -> Tensor:
+        return x.nan_to_num_(0.0, 0.0, 0.0)
+
+    def squared_norms(self, x: Tensor, axis: tuple[int, ...]) -> Tensor:
+        return torch.linalg.vector_norm(x, dim=axis, keepdim=True).square_()
+
+    def group_sums(self, x: Tensor, groups: np.ndarray) -> Tensor:
+        index = torch.as_tensor(groups, device=x.device)
+        return torch.zeros_like(x).index_add_(0, index, x)[index]
 
     def add_scaled(self, total: Tensor, x: Tensor, scale: Tensor) -> Tensor:
         if isinstance(scale, torch.Tensor):

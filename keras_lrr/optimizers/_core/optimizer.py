@@ -13,11 +13,11 @@ from keras import ops
 
 from keras_lrr import _checks
 from keras_lrr.optimizers._backend import Memory, Tensor, Variable, backend
-from keras_lrr.optimizers._clipping import clip, on_values
-from keras_lrr.optimizers._elementwise import Elementwise
-from keras_lrr.optimizers._exclusions import Exclusions
-from keras_lrr.optimizers._keras import KerasOptimizer, label, state_dtype
-from keras_lrr.optimizers._step import Rule, Step
+from keras_lrr.optimizers._core.clipping import clip, on_values
+from keras_lrr.optimizers._core.elementwise import Elementwise
+from keras_lrr.optimizers._core.exclusions import Exclusions
+from keras_lrr.optimizers._core.keras_hooks import KerasOptimizer, label, state_dtype
+from keras_lrr.optimizers._core.step import Rule, Step
 
 # Keras's own arguments, which it checks loosely or not at all.
 _CHECKS: dict[str, Callable[[str, Any], float]] = {
@@ -51,6 +51,10 @@ class RuleOptimizer(KerasOptimizer):
     _arguments: ClassVar[tuple[str, ...]] = ()
     #: Whether the rule changes nothing where the gradient is zero, so that rows can be skipped.
     _skips_zeros: ClassVar[bool] = False
+    #: Variables of up to this many elements share packed state. It is part of the saved format.
+    _largest_packed: ClassVar[float] = 4096
+    #: Whether weight decay acts on the variables that follow the element-wise rule.
+    _decays_elementwise: ClassVar[bool] = True
     decoupled = True
 
     def __init__(self, learning_rate: Any, **kwargs: Any) -> None:
@@ -96,17 +100,21 @@ class RuleOptimizer(KerasOptimizer):
 
     def _build_state(self, variables: list[Variable]) -> None:
         trained = {i: v for i, v in enumerate(variables) if self._follows_rule(v)}
+        elementwise = self._build_matrices(trained)
+        spared = self._exclusions.resolve(variables, self._key)
+        if not self._decays_elementwise:
+            spared |= elementwise.keys()
         self._plan = _Built(
             weights=variables,
             dtypes=list(map(state_dtype, variables)),
-            decaying=frozenset(trained.keys() - self._exclusions.resolve(variables, self._key)),
-            elementwise=Elementwise(self, self._claim(trained), self._slots()),
+            decaying=frozenset(trained.keys() - spared),
+            elementwise=Elementwise(self, elementwise, self._slots(), self._largest_packed),
             accumulators=self._accumulators(),
             averages=self._averages(),
         )
 
-    def _claim(self, weights: dict[int, Variable]) -> dict[int, Variable]:
-        """Take the weights that have a rule of their own, and return the element-wise rest."""
+    def _build_matrices(self, weights: dict[int, Variable]) -> dict[int, Variable]:
+        """Create the state of any weights that follow a matrix rule, and return the others."""
         return weights
 
     def _apply(self, gradients: list[Any], positions: tuple[int, ...]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_lrr import _checks
 from keras_lrr.optimizers._backend import Tensor, backend
-from keras_lrr.optimizers._base import RuleOptimizer
+from keras_lrr.optimizers._core.optimizer import RuleOptimizer
 
 
 def correction(beta: float, t: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from keras_lrr.optimizers._backend import Variable
-from keras_lrr.optimizers._keras import label
+from keras_lrr.optimizers._core.keras_hooks import label
 
 
 def _describe(variable: Variable) -> dict[str, Any]:

@@ -7,16 +7,13 @@ import numpy as np
 from keras import ops
 
 from keras_lrr.optimizers._backend import Tensor, backend
+from keras_lrr.optimizers._matrix.blocks import identity
 
 xp = backend.xp
 
 _MATRIX = (1, 2)
 # An eigenvalue gains a factor of 2.44 a turn, so this spans all of float32's range.
 _MAX_TURNS = 100
-
-
-def identity(like: Tensor) -> Tensor:
-    return ops.eye(like.shape[-1], dtype=keras.backend.standardize_dtype(like.dtype))
 
 
 def by_eigh(matrices: Tensor, floor: Tensor, power: float = -0.25) -> Tensor:

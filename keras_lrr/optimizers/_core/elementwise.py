@@ -10,13 +10,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from keras_lrr.optimizers._backend import Rows, Tensor, Variable, backend
-from keras_lrr.optimizers._keras import state_dtype
-from keras_lrr.optimizers._step import Rule, Step
+from keras_lrr.optimizers._core.keras_hooks import state_dtype
+from keras_lrr.optimizers._core.step import Rule, Step
 
-#: A variable of at most this many elements is packed, with at most this many to a pack.
-SMALL, PACK_MEMBERS = 4096, 64
+#: The most variables in a pack.
+PACK_MEMBERS = 64
 
 RuleMaker = Callable[[Tensor, Tensor], Rule]
 
@@ -25,6 +26,15 @@ class Pack(NamedTuple):
     positions: list[int]
     dtype: str
     state: list[Variable]
+
+
+def filled(value: float) -> Callable[..., Tensor]:
+    """An initializer for state. It uses NumPy, since JAX would compile for each shape."""
+
+    def initializer(shape: tuple[int, ...], dtype: str) -> Tensor:
+        return keras.ops.convert_to_tensor(np.full(shape, value, dtype), dtype)
+
+    return initializer
 
 
 def _has_few_rows(gradient: Any, table: Variable) -> bool:
@@ -38,14 +48,15 @@ class Elementwise:
         optimizer: keras.optimizers.Optimizer,
         weights: dict[int, Variable],
         slots: dict[str, float],
+        largest_packed: float,
     ) -> None:
-        initial = {name: keras.initializers.Constant(value) for name, value in slots.items()}
+        initial = {name: filled(value) for name, value in slots.items()}
         self.sizes = {i: math.prod(weight.shape) for i, weight in weights.items()}
         self.large: list[Pack] = []
         self.packs: list[Pack] = []
         small: dict[str, list[int]] = {}
         for i, weight in weights.items():
-            if self.sizes[i] <= SMALL:
+            if self.sizes[i] <= largest_packed:
                 small.setdefault(state_dtype(weight), []).append(i)
                 continue
             state = [optimizer.add_variable_from_reference(weight, *s) for s in initial.items()]

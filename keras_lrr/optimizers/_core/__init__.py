@@ -1,0 +1,1 @@
+"""What every optimizer shares: the order of a step, clipping, decay, state and config."""

@@ -1,0 +1,1 @@
+"""What the optimizers that precondition matrices share, and their preconditioners."""
