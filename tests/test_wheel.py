@@ -27,4 +27,4 @@ def test_the_installed_command_compares(tmp_path):
     command = [site / "bin" / "keras-lrr", "compare", "--epochs", "1", "--out", "out"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
     with open(tmp_path / "out" / "results.csv", encoding="utf-8") as file:
-        assert len(list(csv.DictReader(file))) == 5
+        assert len(list(csv.DictReader(file))) == 6

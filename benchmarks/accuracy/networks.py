@@ -1,18 +1,36 @@
-"""Networks that train in a minute on a CPU."""
+"""Networks that train in about a minute on a CPU."""
 
 import keras
 from keras import layers
 
 from benchmarks.accuracy.text import LENGTH, VOCABULARY
+from keras_lrr import models
+
+
+def _convolutions(shape: tuple[int, ...], widths: tuple[int, ...]) -> list[keras.Layer]:
+    stack = [keras.Input(shape)]
+    for filters in widths:
+        stack += [layers.Conv2D(filters, 3, 2, "same", use_bias=False)]
+        stack += [layers.BatchNormalization(momentum=0.9), layers.ReLU()]
+    return stack
+
+
+def _dense(*widths: int) -> list[keras.Layer]:
+    return [layers.Dense(width, "relu") for width in widths]
+
+
+def mlp() -> keras.Model:
+    return models.build("mlp", (28, 28, 1), 10)
 
 
 def convnet() -> keras.Model:
-    x = images = keras.Input((32, 32, 3))
-    for filters in (32, 64, 128):
-        x = layers.Conv2D(filters, 3, 2, "same", use_bias=False)(x)
-        x = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
-    x = layers.GlobalAveragePooling2D()(x)
-    return keras.Model(images, layers.Dense(100, name="logits")(x))
+    body = _convolutions((32, 32, 3), (32, 64, 128))
+    return keras.Sequential([*body, layers.GlobalAveragePooling2D(), layers.Dense(100)])
+
+
+def small_convnet() -> keras.Model:
+    body = _convolutions((28, 28, 1), (16, 32, 64))
+    return keras.Sequential([*body, layers.Flatten(), layers.Dense(10)])
 
 
 def transformer(width: int = 64, depth: int = 2) -> keras.Model:
@@ -33,3 +51,21 @@ def recurrent() -> keras.Model:
     images = keras.Input((28, 28, 1))
     x = layers.GRU(64)(layers.Reshape((28, 28))(images))
     return keras.Model(images, layers.Dense(10, name="logits")(x))
+
+
+def regressor() -> keras.Model:
+    return keras.Sequential([keras.Input((26,)), *_dense(128, 128), layers.Dense(1)])
+
+
+def classifier() -> keras.Model:
+    body = [keras.Input((28, 28, 1)), layers.Flatten(), *_dense(256, 128)]
+    return keras.Sequential([*body, layers.Dense(10)])
+
+
+def autoencoder() -> keras.Model:
+    encoder = [keras.Input((784,)), *_dense(256, 64), layers.Dense(16)]
+    return keras.Sequential([*encoder, *_dense(64, 256), layers.Dense(784)])
+
+
+def resnet18() -> keras.Model:
+    return models.build("resnet18", (32, 32, 3), 100)

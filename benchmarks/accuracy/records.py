@@ -14,6 +14,6 @@ def find(file: Path, **wanted: Any) -> list[Record]:
     return [r for r in map(json.loads, lines) if all(r.get(k) == v for k, v in wanted.items())]
 
 
-def add(file: Path, record: Record) -> None:
+def add(file: Path, *runs: Record) -> None:
     with file.open("a", encoding="utf-8") as lines:
-        lines.write(json.dumps(record) + "\n")
+        lines.write("".join(json.dumps(run) + "\n" for run in runs))

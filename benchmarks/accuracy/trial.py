@@ -1,82 +1,73 @@
-"""One timed training run."""
+"""One training run: a single call of `fit`, which stops its clock at checkpoints."""
 
-import functools
-import itertools
 import math
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
-from benchmarks.accuracy import peers
-from benchmarks.accuracy.workloads import WORKLOADS, Pair, Splits
-from keras_lrr.experiments.feed import Feed
-from keras_lrr.experiments.network import count_weights
+from benchmarks.accuracy.workloads import Pair, Splits, Workload
 
-_STEPS_PER_GPU_EXECUTION = 30
-_BATCHES_FOR_STATISTICS = 50
+_ROWS_AT_ONCE = 250
 
 
-@functools.lru_cache(1)
-def _splits(workload: str, folder: Path) -> Splits:
-    return WORKLOADS[workload].load(folder)
+def _loss(task: Workload) -> Any:
+    if task.metric == "mse":
+        return keras.losses.MeanSquaredError()
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
-@functools.cache
-def _model(workload: str, seed: int) -> tuple[keras.Model, list[Any]]:
-    keras.config.set_dtype_policy("mixed_bfloat16" if WORKLOADS[workload].gpu else "float32")
-    keras.utils.set_random_seed(seed)
-    model = WORKLOADS[workload].network()
-    return model, [(variable, variable.numpy().copy()) for variable in model.variables]
+class Scorer:
+    """Measures quality on a copy of the network, which leaves the one in training alone."""
+
+    def __init__(self, task: Workload) -> None:
+        self._metric, self.model = task.metric, task.network()
+        metrics = ["accuracy"] * (task.metric == "accuracy")
+        self.model.compile(loss=_loss(task), metrics=metrics)
+
+    def quality(self, split: Pair) -> float:
+        logs = self.model.evaluate(*split, batch_size=_ROWS_AT_ONCE, verbose=0, return_dict=True)
+        if self._metric == "accuracy":
+            return round(100 * logs["accuracy"], 2) if math.isfinite(logs["loss"]) else 0.0
+        return float(f"{logs['loss']:.5g}") if math.isfinite(logs["loss"]) else math.inf
 
 
-def _figures(model: keras.Model, split: Pair) -> dict[str, float]:
-    logs = model.evaluate(*split, batch_size=250, verbose=0, return_dict=True)
-    if not math.isfinite(logs["loss"]):
-        return {"loss": math.inf, "accuracy": 0.0}
-    return {"loss": round(logs["loss"], 4), "accuracy": round(100 * logs["accuracy"], 2)}
+class _Checkpoints(keras.callbacks.Callback):
+    """Calls `pause(step, seconds)` after each of `steps`, until it returns False."""
+
+    def __init__(self, steps: Sequence[int], pause: Callable[[int, float], bool]) -> None:
+        super().__init__()
+        self._due, self._pause = list(steps), pause
+        self._step, self._seconds, self._since = 0, 0.0, time.perf_counter()
+
+    # The hook after a batch would make every step wait for its logs.
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._due and self._step == self._due[0]:
+            # Reading a weight waits for the steps that the backend has only queued.
+            self.model.trainable_weights[-1].numpy()
+            self._seconds += time.perf_counter() - self._since
+            del self._due[0]
+            if not (self._pause(self._step, self._seconds) and self._due):
+                self._due, self.model.stop_training = [], True
+            self._since = time.perf_counter()
+        self._step += 1
 
 
 def run(
-    folder: Path, workload: str, make: Callable[[int], Any], steps: int, seed: int, tested: bool
-) -> dict[str, Any]:
-    """Train from the seed's weights. The clock runs from making the optimizer to the last step.
-
-    `make` takes the number of weights.
-    """
-    task, splits = WORKLOADS[workload], _splits(workload, folder)
-    model, start = _model(workload, seed)
-    for variable, value in start:
-        variable.assign(value)
-    batches = functools.partial(splits.batches, task.batch_size, seed)
-    feed = Feed(batches, steps, batch_bytes=next(batches())[0].nbytes)
-    if keras.backend.backend() == "jax":
-        import jax
-
-        jax.clear_caches()
-
-    clock = time.perf_counter()
-    optimizer = make(count_weights(model))
-    model.compile(
-        optimizer,
-        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        metrics=["accuracy"],
-        steps_per_execution=math.gcd(steps, _STEPS_PER_GPU_EXECUTION) if task.gpu else 1,
-    )
-    started: list[float] = []
-
-    def note_start(batch: int, logs: Any) -> None:
-        if batch and not started:
-            started.append(time.perf_counter() - clock)
-
-    watch = keras.callbacks.LambdaCallback(on_train_batch_begin=note_start)
-    model.fit(feed, shuffle=False, verbose=0, callbacks=[watch])
-    seconds = time.perf_counter() - clock
-    if isinstance(optimizer, peers.ScheduleFreeAdamW):
-        optimizer.swap_in_average(model, itertools.islice(batches(), _BATCHES_FOR_STATISTICS))
-
-    result = {"seconds": round(seconds, 2), "start_up": round(started[0], 2)}
-    result["validation"] = _figures(model, splits.validation)
-    return result | ({"test": _figures(model, splits.test)} if tested else {})
+    task: Workload,
+    splits: Splits,
+    make: Callable[[], Any],
+    seed: int,
+    checkpoints: Sequence[int],
+    pause: Callable[[keras.Model, int, float], bool],
+) -> None:
+    """Train from the seed's weights. The clock starts before `make()` makes the optimizer."""
+    keras.config.set_dtype_policy("mixed_bfloat16" if task.gpu else "float32")
+    keras.utils.set_random_seed(seed)
+    model = task.network()
+    # The last checkpoint falls at the start of one more batch.
+    batches = splits.batches(task.batch_size, checkpoints[-1] + 1, seed)
+    clock = _Checkpoints(checkpoints, lambda step, seconds: pause(model, step, seconds))
+    model.compile(make(), _loss(task))
+    model.fit(batches, shuffle=False, verbose=0, callbacks=[clock])

@@ -1,4 +1,4 @@
-"""What is trained: a network, its data, and the length of the run that sets the target."""
+"""What is trained: a network, its data, and the length of the baselines' runs."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,17 +8,38 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from benchmarks.accuracy import networks, text
-from keras_lrr import data, models
+from benchmarks.accuracy import networks, pretrained, tabular, text
+from keras_lrr import data
+from keras_lrr.experiments.feed import Feed
 
 Pair = tuple[np.ndarray, np.ndarray]
+_HELD_OUT = 5000
 
 
 class Splits(NamedTuple):
-    #: Endless training batches, given their size and a seed.
-    batches: Callable[[int, int], Iterator[Pair]]
+    train: Pair | data.Split
     validation: Pair
     test: Pair
+
+    def batches(self, size: int, steps: int, seed: int) -> keras.utils.PyDataset:
+        """The whole run as one epoch, since TensorFlow idles for a random time after each."""
+        if isinstance(self.train, data.Split):
+            return _augmented(self.train, size, steps, seed)
+        return _Shuffled(self.train, size, steps, seed)
+
+
+class _Shuffled(keras.utils.PyDataset):
+    def __init__(self, pair: Pair, size: int, steps: int, seed: int) -> None:
+        super().__init__()
+        rng, rows = np.random.default_rng(seed), len(pair[0])
+        order = np.concatenate([rng.permutation(rows) for _ in range(steps * size // rows + 1)])
+        self._pair, self._rows = pair, order[: steps * size].reshape(steps, size)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Pair:
+        return self._pair[0][self._rows[index]], self._pair[1][self._rows[index]]
 
 
 class Workload(NamedTuple):
@@ -27,70 +48,102 @@ class Workload(NamedTuple):
     load: Callable[[Path], Splits]
     batch_size: int
     steps: int
-    metric: str = "accuracy"
+    #: "accuracy" or "loss" of a classifier, or "mse".
+    metric: str
+    #: The rate and the shrinkage from which the search for AdamW's settings starts.
+    start: tuple[float, float]
     gpu: bool = False
+    #: Settings of AdamW that are tried after the search, and are kept if they are better.
+    more_trials: tuple[dict[str, float], ...] = ()
 
-    def score(self, figures: dict[str, float]) -> float:
+    def score(self, quality: float) -> float:
         """The metric with its sign set so that more is better."""
-        return -figures["loss"] if self.metric == "loss" else figures["accuracy"]
+        return quality if self.metric == "accuracy" else -quality
 
 
-def _shuffled(train: Pair, validation: Pair, test: Pair) -> Splits:
-    def batches(size: int, seed: int) -> Iterator[Pair]:
-        (x, y), rng = train, np.random.default_rng(seed)
-        while True:
-            for rows in rng.permutation(len(x))[: len(x) // size * size].reshape(-1, size):
-                yield x[rows], y[rows]
+def _augmented(split: data.Split, size: int, steps: int, seed: int) -> Feed:
+    def batches() -> Iterator[Pair]:
+        for epoch in itertools.count():
+            yield from split.batches(
+                size, seed=seed, epoch=epoch, augmentation="pad-crop-flip", drop_remainder=True
+            )
 
-    return Splits(batches, validation, test)
+    return Feed(batches, steps, batch_bytes=next(batches())[0].nbytes)
 
 
-def _images(name: str, held_out: int, augmentation: str | None = None) -> Callable[[Path], Splits]:
+def _images(name: str, scored: int = _HELD_OUT, augmented: bool = False) -> Callable[..., Splits]:
     def load(folder: Path) -> Splits:
-        dataset = data.load(folder / f"{name}.npz", validation=held_out)
-        scored = dataset.validation.arrays(), dataset.test.arrays()
-        if augmentation is None:
-            return _shuffled(dataset.train.arrays(), *scored)
-
-        def batches(size: int, seed: int) -> Iterator[Pair]:
-            for epoch in itertools.count():
-                yield from dataset.train.batches(
-                    size, seed=seed, epoch=epoch, augmentation=augmentation, drop_remainder=True
-                )
-
-        return Splits(batches, *scored)
+        dataset = data.load(folder / f"{name}.npz", validation=_HELD_OUT)
+        pairs = dataset.validation.arrays(), dataset.test.arrays()
+        train = dataset.train if augmented else dataset.train.arrays()
+        return Splits(train, *((x[:scored], y[:scored]) for x, y in pairs))
 
     return load
 
 
+def _reconstruction(folder: Path) -> Splits:
+    images = [x.reshape(len(x), -1) for x, _ in _images("mnist")(folder)]
+    return Splits(*((x, x) for x in images))
+
+
+def _text(folder: Path) -> Splits:
+    return Splits(*text.splits())
+
+
+def _diamonds(folder: Path) -> Splits:
+    return Splits(*tabular.splits(folder))
+
+
+_MNIST, _FASHION, _CIFAR = map(_images, ("mnist", "fashion_mnist", "cifar100"))
+
 WORKLOADS = {
-    "mlp": Workload(
-        "MLP, MNIST",
-        lambda: models.build("mlp", (28, 28, 1), 10),
-        _images("mnist", 10_000),
-        batch_size=256,
-        steps=3000,
-    ),
-    "convnet": Workload(
-        "Convnet, CIFAR-100", networks.convnet, _images("cifar100", 5000), 128, 2100
-    ),
+    "convnet": Workload("Convnet", networks.convnet, _CIFAR, 128, 2100, "accuracy", (0.016, 1)),
     "transformer": Workload(
-        "Transformer, text",
+        "Transformer",
         networks.transformer,
-        lambda _: _shuffled(*text.splits()),
+        _text,
         batch_size=32,
         steps=2000,
         metric="loss",
+        start=(0.008, 1),
+        more_trials=tuple(
+            {"rate": 0.008, "shrinkage": shrinkage, "beta_1": beta_1}
+            for shrinkage, beta_1 in ((3.0, 0.6), (1.0, 0.6))
+        ),
+    ),
+    "mlp": Workload("Batch-norm MLP", networks.mlp, _MNIST, 256, 3000, "accuracy", (0.016, 1)),
+    "dense": Workload(
+        "Dense classifier", networks.classifier, _FASHION, 128, 6000, "accuracy", (0.002, 3)
+    ),
+    "tabular": Workload(
+        "Tabular regression", networks.regressor, _diamonds, 128, 9000, "mse", (0.008, 3)
+    ),
+    "long": Workload(
+        "Long run", networks.small_convnet, _FASHION, 32, 12_000, "accuracy", (0.004, 9)
+    ),
+    "fine-tuning": Workload(
+        "Fine-tuning",
+        pretrained.resnet18,
+        _images("cifar100", scored=2000),
+        batch_size=64,
+        steps=200,
+        metric="accuracy",
+        start=(1e-3, 0.1),
+    ),
+    "gru": Workload("GRU", networks.recurrent, _MNIST, 128, 1500, "accuracy", (0.016, 1)),
+    "autoencoder": Workload(
+        "Autoencoder", networks.autoencoder, _reconstruction, 128, 4000, "mse", (0.002, 1)
     ),
     "resnet18": Workload(
-        "ResNet18, CIFAR-100",
-        lambda: models.build("resnet18", (32, 32, 3), 100),
-        _images("cifar100", 5000, "pad-crop-flip"),
+        "ResNet18",
+        networks.resnet18,
+        _images("cifar100", augmented=True),
         batch_size=128,
         steps=70_200,
+        metric="accuracy",
+        start=(1e-3, 40),
         gpu=True,
     ),
-    "gru": Workload("GRU, MNIST by rows", networks.recurrent, _images("mnist", 10_000), 128, 1500),
 }
-#: It had no part in choosing any argument or rule, and serves to check the tuning guide.
-HELD_OUT = "gru"
+#: These had no part in any choice of AutoShampoo's rule or constants.
+HELD_OUT = ("gru", "autoencoder")

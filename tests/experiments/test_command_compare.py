@@ -169,7 +169,7 @@ class TestOnOneBackend:
         ("arguments", "message"),
         [
             ("", "compare,train,tune,reproduce"),
-            ("compare --optimizers adamw,adamx", "'adamx'. Choose from: adamw, adagradw"),
+            ("compare --optimizers adamw,adamx", "'adamx'. Choose from: adamw, auto-shampoo"),
             ("compare --model lenet", "'lenet'. Choose from: mlp, resnet18"),
             ("compare --data absent.npz", "absent.npz"),
             ("compare --data broken.npz", "broken.npz"),
