@@ -7,7 +7,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.accuracy import records, study
+from benchmarks.accuracy import records, report, study
 from benchmarks.accuracy.contenders import CONTENDERS, OURS
 from benchmarks.accuracy.study import Study
 from benchmarks.accuracy.workloads import WORKLOADS
@@ -40,14 +40,10 @@ def main() -> None:
             runs.time(args.only, seed)
         if "rates" in args.stages:
             runs.rates()
-    from benchmarks.accuracy import report
-
     report.write(args.records, args.docs)
 
 
 def _quick(args: argparse.Namespace) -> None:
-    from benchmarks.accuracy import report
-
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "records.jsonl")
         records.add(file, *records.find(args.records, stage="tune"))

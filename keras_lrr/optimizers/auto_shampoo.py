@@ -186,7 +186,7 @@ class AutoShampoo(MatrixOptimizer):
         """Count the update, and return the scalars that `_update_batch` needs, a row a matrix."""
         memory, constant = step.memory, functools.partial(backend.constant, dtype=group.dtype)
         given = have_gradients(step, group.positions)
-        t = backend.cast(memory[group.updates] + 1, group.dtype)
+        t = keras.ops.cast(memory[group.updates] + 1, group.dtype)
         memory[group.updates] = memory[group.updates] + backend.constant(given, "int32")
         squares = blocks.concatenate([backend.squared_norms(g, (1, 2)) for g in gradients])
         squares = backend.reshape(squares, t.shape) * constant(1 / group.elements)

@@ -118,9 +118,6 @@ class Backend:
     def scalar(self, value: Tensor, dtype: str) -> Tensor:
         return ops.cast(value, dtype)
 
-    def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return ops.cast(x, dtype)
-
     def constant(self, values: np.ndarray, dtype: str) -> Tensor:
         return ops.convert_to_tensor(np.asarray(values, dtype), dtype)
 

@@ -144,7 +144,7 @@ class KLPreconditioner:
                 factor = memory[state]
                 if side.is_diagonal:
                     damping = backend.reshape(
-                        _damping(backend.cast(t[self.members[batch]], batch.dtype)), (-1, 1)
+                        _damping(keras.ops.cast(t[self.members[batch]], batch.dtype)), (-1, 1)
                     )
                     factor = backend.rsqrt(backend.reshape(factor, (-1, side.length)) + damping)
                 whitened = blocks.multiply(factor, g, side, axis)
