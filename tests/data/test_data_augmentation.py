@@ -78,7 +78,7 @@ def operate(name, image, level):
         ("solarize", lambda v: np.where(v < 26, v, 255 - v)),
         ("solarize_add", lambda v: np.where(v < 128, v + 99, v)),
         ("brightness", lambda v: np.minimum(255, 1.81 * v)),
-        ("contrast", lambda v: np.clip(128 + 1.81 * (v - 128), 0, 255)),
+        ("contrast", lambda v: np.clip(round(v.mean()) + 1.81 * (v - round(v.mean())), 0, 255)),
         ("translate_x", lambda v: np.pad(v[:, 81:], ((0, 0), (0, 81)), constant_values=7)),
         ("translate_y", lambda v: np.pad(v[81:], ((0, 81), (0, 0)), constant_values=7)),
     ],
