@@ -5,11 +5,25 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 
 
+def is_variable(value: Any) -> bool:
+    return hasattr(value, "assign")
+
+
+def optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    """Return a check that also lets None pass."""
+    return lambda name, value: None if value is None else check(name, value)
+
+
 def _number(name: str, value: Any, wanted: str, accepts: Callable[[float], bool]) -> float:
-    plain = value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
+    plain = value
+    # A variable is refused, because later assignments to it would be ignored.
+    if getattr(value, "shape", None) == () and not is_variable(value):
+        plain = keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else value
+        plain = np.asarray(plain).item()
     is_number = isinstance(plain, numbers.Real) and not isinstance(plain, bool)
     if not (is_number and math.isfinite(plain) and accepts(float(plain))):
         raise ValueError(f"`{name}` must be {wanted}. Received: {name}={value!r}")
@@ -40,6 +54,7 @@ def epsilon(name: str, value: Any) -> float:
 
 def whole(name: str, value: Any, minimum: int = 1) -> int:
     wanted = f"a whole number, {minimum} or more"
+    value = value.numpy() if is_variable(value) else value
     return int(_number(name, value, wanted, lambda x: x >= minimum and x.is_integer()))
 
 

@@ -13,6 +13,15 @@ from keras import ops
 from keras_lrr import _checks
 
 
+class _Default(float):
+    """A default that can be told from the same number when a caller passes it."""
+
+
+#: The WuC-Adam paper's highest rate, which is a hundred times its lowest.
+PAPER_PEAK: float = _Default(1e-2)
+_PAPER_TROUGH = 1e-4
+
+
 def _as_float(step: Any) -> Any:
     return ops.cast(step, "float64" if keras.config.floatx() == "float64" else "float32")
 
@@ -137,7 +146,8 @@ class WarmupCosine(keras.optimizers.schedules.LearningRateSchedule):
 
     Args:
         learning_rate: The rate in a trough.
-        max_learning_rate: The rate on a crest.
+        max_learning_rate: The rate on a crest. It must be given if `learning_rate` is below
+            its default.
         total_steps: Length of the run, warm-up included.
         cycles: Number of troughs in `total_steps`.
         warmup_steps: Length of the linear warm-up; by default a twentieth of `total_steps`.
@@ -147,7 +157,7 @@ class WarmupCosine(keras.optimizers.schedules.LearningRateSchedule):
     def __init__(
         self,
         learning_rate: float = 1e-4,
-        max_learning_rate: float = 1e-2,
+        max_learning_rate: float = PAPER_PEAK,
         *,
         total_steps: int | None = None,
         cycles: int = 3,
@@ -156,6 +166,12 @@ class WarmupCosine(keras.optimizers.schedules.LearningRateSchedule):
     ) -> None:
         self.learning_rate = _checks.non_negative("learning_rate", learning_rate)
         self.max_learning_rate = _checks.non_negative("max_learning_rate", max_learning_rate)
+        if max_learning_rate is PAPER_PEAK and self.learning_rate < 0.999 * _PAPER_TROUGH:
+            raise ValueError(
+                "`learning_rate` is the schedule's lowest rate, and it would climb from there to "
+                f"{PAPER_PEAK}. Pass the highest rate as `max_learning_rate`. "
+                f"Received: learning_rate={learning_rate}"
+            )
         if self.max_learning_rate < self.learning_rate:
             raise ValueError(
                 "`max_learning_rate` cannot be below `learning_rate`. Received: "

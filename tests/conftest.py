@@ -4,6 +4,10 @@ import os
 
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# No test depends on speed, and compiling takes most of the time.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 
 BACKEND = os.environ["KERAS_BACKEND"]
 
@@ -25,6 +29,9 @@ def pytest_collection_modifyitems(config, items):
     kept, dropped = [], []
     for item in items:
         wanted = all(BACKEND in mark.args for mark in item.iter_markers("backend"))
+        # Nothing about reading data depends on the backend, so those tests run once.
+        if item.path.parent.name == "data" and not item.get_closest_marker("backend"):
+            wanted = BACKEND == "torch"
         (kept if wanted else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept

@@ -16,7 +16,7 @@ from PIL import Image
 
 import keras_lrr
 from keras_lrr import cli, experiments, models
-from keras_lrr.experiments import plots
+from keras_lrr.experiments.reporting import plots
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
@@ -56,7 +56,8 @@ def users_files(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(models, "build", small)
-    monkeypatch.setattr(plots, "draw", lambda *_: None)
+    for name in ("draw", "draw_time", "draw_trials"):
+        monkeypatch.setattr(plots, name, lambda *_: None)
     x, y = np.random.default_rng(0).integers(0, 256, (40, 8, 8, 3), "uint8"), np.arange(40) % 2
     for name in ("mnist", "cifar100"):
         np.savez(name, x_train=x, y_train=y, x_test=x, y_test=y)

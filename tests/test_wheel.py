@@ -22,7 +22,7 @@ def test_the_installed_command_compares(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", *offline, "-t", site, source], check=True
     )
-    assert (site / "keras_lrr" / "experiments" / "papers" / "lrr.toml").exists()
+    assert (site / "keras_lrr" / "experiments" / "config" / "papers" / "lrr.toml").exists()
 
     command = [site / "bin" / "keras-lrr", "compare", "--epochs", "1", "--out", "out"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)

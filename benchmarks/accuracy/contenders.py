@@ -1,14 +1,14 @@
 """The optimizers of the study, by name."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops
 
 import keras_lrr
 from benchmarks.accuracy import soap
-from benchmarks.accuracy.search import Point
 
 _WARMUP_SHARE = 0.02
 
@@ -16,48 +16,31 @@ _WARMUP_SHARE = 0.02
 class LinearDecay(keras.optimizers.schedules.LearningRateSchedule):
     """A linear warm-up over 2% of the run, and then a linear decay to zero."""
 
-    def __init__(self, peak: float, steps: int) -> None:
-        self.peak, self.steps, self.warmup = peak, steps, max(1.0, _WARMUP_SHARE * steps)
+    def __init__(self, learning_rate: float, steps: int) -> None:
+        self.learning_rate, self.steps = learning_rate, steps
 
     def __call__(self, step: Any) -> Any:
-        step = ops.cast(step, "float32")
-        falling = (self.steps - step) / (self.steps - self.warmup)
-        return self.peak * ops.relu(ops.minimum((step + 1) / self.warmup, falling))
+        step, warmup = ops.cast(step, "float32"), max(1.0, _WARMUP_SHARE * self.steps)
+        falling = (self.steps - step) / (self.steps - warmup)
+        return self.learning_rate * ops.relu(ops.minimum((step + 1) / warmup, falling))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"learning_rate": self.learning_rate, "steps": self.steps}
 
 
-def tuned_adamw(point: Point, steps: int) -> Any:
-    """`point` holds the peak `rate`, the `shrinkage` (rate × decay × steps) and any `beta_1`."""
-    decay = point["shrinkage"] / (point["rate"] * steps)
-    rate = LinearDecay(point["rate"], steps)
-    return keras.optimizers.AdamW(rate, decay, point.get("beta_1", 0.9), 0.99, 1e-8)
+def tuned_adamw(steps: int, rate: float, decay: float, beta_1: float = 0.9) -> Any:
+    return keras.optimizers.AdamW(LinearDecay(rate, steps), decay, beta_1, 0.99, 1e-8)
 
 
-class Contender(NamedTuple):
-    label: str
-    #: Takes the settings that the search found for AdamW, and the length of the run.
-    make: Callable[[Point, int], Any]
+OURS, ADAMW, TUNED = "AutoShampoo()", "AdamW()", "Tuned AdamW"
+PEERS = ("Muon()", "ScheduleFreeAdamW()", "SOAP()")
+ALL = (OURS, ADAMW, TUNED, *PEERS)
 
 
-def _untuned(label: str, module: Any, name: str, **arguments: float) -> Contender:
-    return Contender(label, lambda point, steps: getattr(module, name)(**arguments))
-
-
-CONTENDERS = {
-    "adamw": _untuned("AdamW()", keras.optimizers, "AdamW"),
-    "tuned": Contender("Tuned AdamW", tuned_adamw),
-    "muon": _untuned("Muon()", keras.optimizers, "Muon"),
-    "schedule-free": _untuned("ScheduleFreeAdamW()", keras.optimizers, "ScheduleFreeAdamW"),
-    "soap": _untuned("SOAP()", soap, "SOAP"),
-    "auto-shampoo": _untuned("AutoShampoo()", keras_lrr, "AutoShampoo"),
-}
-OURS, PEERS = "auto-shampoo", ("muon", "schedule-free", "soap")
-
-
-def named(name: str) -> Contender:
-    """A contender, which may be given another learning rate, as in "adamw@1e-4"."""
-    kind, _, rate = name.partition("@")
-    if not rate:
-        return CONTENDERS[name]
-    class_name = CONTENDERS[kind].label.removesuffix("()")
-    module = keras_lrr if kind == OURS else keras.optimizers
-    return _untuned(f"{class_name}({rate})", module, class_name, learning_rate=float(rate))
+def maker(label: str, tuned: dict[str, float]) -> Callable[[int], Any]:
+    """Return the function for "Tuned AdamW", or for a class with any rate, as in "AdamW(1e-4)"."""
+    if label == TUNED:
+        return functools.partial(tuned_adamw, **tuned)
+    name, _, rate = label.removesuffix(")").partition("(")
+    kind = next(getattr(m, name) for m in (keras_lrr, soap, keras.optimizers) if hasattr(m, name))
+    return lambda steps: kind(float(rate)) if rate else kind()

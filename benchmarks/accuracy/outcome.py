@@ -7,9 +7,9 @@ from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from benchmarks.accuracy.contenders import OURS, PEERS
-from benchmarks.accuracy.race import Checkpoint
-from benchmarks.accuracy.records import Record
 from benchmarks.accuracy.workloads import WORKLOADS, Workload
+from keras_lrr.experiments.reporting import outcome
+from keras_lrr.experiments.storage.records import Record
 
 
 class Share(NamedTuple):
@@ -34,8 +34,7 @@ def reach(curve: Sequence[tuple[float, float]], goal: float) -> float | None:
     if not first:
         return None if first is None else curve[0][0]
     (early, low), (late, high) = curve[first - 1 : first + 1]
-    part = (goal - low) / (high - low) if math.isfinite(low) else 1
-    return early * (late / early) ** part
+    return early * (late / early) ** ((goal - low) / (high - low))
 
 
 @dataclass
@@ -49,62 +48,41 @@ class Outcome:
     def task(self) -> Workload:
         return WORKLOADS[self.workload]
 
-    def seeds(self, contender: str) -> set[int]:
-        return {run["seed"] for run in self.runs if run["contender"] == contender}
+    def of(self, label: str) -> list[Record]:
+        return [run for run in self.runs if run.label == label]
 
-    def curves(self, contender: str, seeds: set[int] | None = None) -> list[list[Checkpoint]]:
-        runs = [run for run in self.runs if run["contender"] == contender]
-        chosen = [run for run in runs if seeds is None or run["seed"] in seeds]
-        return [[Checkpoint(*point) for point in run["curve"]] for run in chosen]
+    def finals(self, label: str, split: str) -> list[float]:
+        return [run.history[-1][split] for run in self.of(label)]
 
-    def finals(self, contender: str, field: str) -> list[float]:
-        """Each seed's last value of a checkpoint's field."""
-        return [getattr(curve[-1], field) for curve in self.curves(contender)]
-
-    def mean_curve(
-        self, contender: str, split: str, seeds: set[int] | None = None
-    ) -> list[tuple[float, float]]:
-        """Seconds and quality, averaged over seeds, at the checkpoints that all of them scored."""
-        return [
-            (fmean(point.seconds for point in points), fmean(getattr(p, split) for p in points))
-            for points in zip(*self.curves(contender, seeds), strict=False)
-            if all(getattr(point, split) is not None for point in points)
-        ]
+    def seconds(self, label: str) -> float:
+        return fmean(run.seconds for run in self.of(label))
 
     def share(self, baseline: str, split: str = "validation") -> Share:
         """Only the seeds in which the two took turns count."""
-        ours = self.mean_curve(OURS, split, self.seeds(baseline))
-        goal, allowed = (fmean(self.finals(baseline, field)) for field in (split, "seconds"))
-        score = self.task.score
-        seconds = reach([(at, score(quality)) for at, quality in ours], score(goal))
-        return Share((seconds or ours[-1][0]) / allowed, seconds is not None)
+        seeds = {run.recipe.seed for run in self.of(baseline)}
+        ours = [run for run in self.of(OURS) if run.recipe.seed in seeds]
+        curve = [
+            (
+                fmean(p.seconds for p in points),
+                outcome.signed(ours[0], fmean(p.value for p in points)),
+            )
+            for points in zip(*(outcome.curve(run, split) for run in ours), strict=False)
+        ]
+        goal = outcome.signed(ours[0], fmean(self.finals(baseline, split)))
+        seconds = reach(curve, goal if math.isfinite(goal) else -math.inf)
+        return Share((seconds or curve[-1][0]) / self.seconds(baseline), seconds is not None)
 
     def hardest_peer(self) -> str | None:
-        """The peer against which AutoShampoo does worst on the validation split."""
+        """Return the peer against which AutoShampoo does worst on the validation split."""
 
         def difficulty(peer: str) -> tuple[bool, float]:
             share = self.share(peer)
             return not share.reached, share.value
 
-        return max(filter(self.seeds, PEERS), key=difficulty, default=None)
+        return max(filter(self.of, PEERS), key=difficulty, default=None)
 
-    def start_up(self, contender: str) -> float:
-        return fmean(curve[0].seconds for curve in self.curves(contender))
+    def start_up(self, label: str) -> float:
+        return fmean(run.first_step_seconds or 0 for run in self.of(label))
 
-    def step_seconds(self, contender: str) -> float:
-        ends = [(curve[0], curve[-1]) for curve in self.curves(contender)]
-        return fmean((last.seconds - first.seconds) / (last.step - 1) for first, last in ends)
-
-
-def by_setup(runs: list[Record], stage: str = "time") -> dict[str, list[Outcome]]:
-    """The outcomes of each setup, with TensorFlow's first, and workloads in their usual order."""
-    runs = [run for run in runs if run["stage"] == stage]
-    setups = sorted({run["setup"] for run in runs}, key=lambda s: ("tensorflow" not in s, s))
-    return {
-        setup: [
-            Outcome(workload, found)
-            for workload in WORKLOADS
-            if (found := [r for r in runs if (r["setup"], r["workload"]) == (setup, workload)])
-        ]
-        for setup in setups
-    }
+    def step_seconds(self, label: str) -> float:
+        return (self.seconds(label) - self.start_up(label)) / (self.task.steps - 1)

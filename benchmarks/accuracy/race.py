@@ -1,113 +1,109 @@
 """Contenders that train side by side in time, with only one of them running at any moment.
 
-Each has a process of its own, so that it pays for all its own compiling. At every checkpoint it
-stops, and the turn goes to whichever has had the fewest seconds. A slow spell of the machine
-therefore falls on all of them alike. The processes are forked, which needs Linux, and a parent
-that has not yet run anything on the backend.
+Each is a call of `compare` in a process of its own, so that it pays for all its own compiling. After
+every epoch it stops, and the turn goes to whichever has had the fewest seconds. A slow spell of the
+machine therefore falls on all of them alike.
 """
 
 import functools
-import multiprocessing
-import traceback
+import math
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
-from benchmarks.accuracy import contenders, trial
-from benchmarks.accuracy.contenders import OURS, PEERS
-from benchmarks.accuracy.search import Point
+from benchmarks import processes
+from benchmarks.accuracy import contenders
+from benchmarks.accuracy.contenders import ADAMW, OURS, PEERS, TUNED
 from benchmarks.accuracy.workloads import Splits, Workload
+from keras_lrr.experiments import compare
+from keras_lrr.experiments.storage.records import Record
 
-_CHECKPOINTS, _CHECKPOINTS_TO_DOUBLE = 16, 3
-
-
-class Checkpoint(NamedTuple):
-    step: int
-    seconds: float
-    #: None where the checkpoint was not scored.
-    validation: float | None
-    test: float | None
-
-
-def checkpoints(steps: int) -> list[int]:
-    """The first step, and then steps that grow by a constant factor up to the last."""
-    shares = (2 ** (-i / _CHECKPOINTS_TO_DOUBLE) for i in range(_CHECKPOINTS))
-    return sorted({1, *(max(1, round(steps * share)) for share in shares)})
+#: Every run is cut into this many epochs.
+EPOCHS = 50
+# A baseline's figure is its last one. The few before it serve only the plot.
+_SCORED = {
+    OURS: (2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 19, 22, 26, 30, 36, 43),
+    **dict.fromkeys((ADAMW, TUNED), (3, 6, 12, 25, 37)),
+}
 
 
 def run(
-    task: Workload, splits: Splits, names: Sequence[str], tuned: Point, seed: int
-) -> dict[str, list[Checkpoint]]:
+    task: Workload, splits: Splits, labels: Sequence[str], tuned: dict[str, float], seed: int
+) -> list[Record]:
     """Train each contender for the workload's steps. A peer also ends when AdamW's time is up."""
-    curves: dict[str, list[Checkpoint]] = {name: [] for name in names}
-
-    def seconds(name: str) -> float:
-        return curves[name][-1].seconds if curves[name] else 0.0
-
-    running = {}
-    for name in names:
-        make = functools.partial(contenders.named(name).make, tuned, task.steps)
-        running[name] = in_a_process(functools.partial(_contend, task, splits, name, make, seed))
-    while running:
-        name = min(running, key=seconds)
-        adamw_has_finished = "adamw" in curves and "adamw" not in running
-        time_is_up = name in PEERS and adamw_has_finished and seconds(name) >= seconds("adamw")
-        running[name].send(not time_is_up)
-        checkpoint = reply(running[name])
-        if time_is_up:
-            curves[name].pop()
-        curves[name].append(checkpoint)
-        if time_is_up or checkpoint.step == task.steps:
-            running.pop(name).send(None)
-    return curves
+    contend = functools.partial(_contend, task, splits, seed)
+    pipes = {
+        label: processes.start(functools.partial(contend, label, contenders.maker(label, tuned)))
+        for label in labels
+    }
+    seconds, records = dict.fromkeys(labels, 0.0), {}
+    while running := [label for label in labels if label not in records]:
+        label = min(running, key=seconds.__getitem__)
+        time_is_up = label in PEERS and ADAMW in records and seconds[label] >= seconds[ADAMW]
+        pipes[label].send(not time_is_up)
+        if isinstance(reply := processes.reply(pipes[label]), Record):
+            records[label] = reply
+        else:
+            seconds[label] += reply
+    return [records[label] for label in labels]
 
 
 def _contend(
-    task: Workload, splits: Splits, name: str, make: Callable[[], Any], seed: int, pipe: Connection
-) -> None:
-    """Train to the next checkpoint on True, score this one in full on False, and end on None."""
-    steps, scorer = checkpoints(task.steps), functools.cache(lambda: trial.Scorer(task))
-
-    def pause(model: keras.Model, step: int, seconds: float) -> bool:
-        def scored(validation: bool, test: bool) -> Checkpoint:
-            if validation:
-                scorer().model.set_weights(model.get_weights())
-            wanted = ((splits.validation, validation), (splits.test, test))
-            figures = [scorer().quality(split) if due else None for split, due in wanted]
-            return Checkpoint(step, round(seconds, 3), *figures)
-
-        # A baseline's figure is its last one. The few before it serve only the plot.
-        left = len(steps) - 1 - steps.index(step)
-        in_full = left == 0 or (name == OURS and step > 1)
-        plotted = step > 1 and "@" not in name and left % _CHECKPOINTS_TO_DOUBLE == 0
-        pipe.send(scored(in_full or plotted, in_full))
-        while (order := pipe.recv()) is False:
-            pipe.send(scored(True, True))
-        return bool(order)
-
+    task: Workload,
+    splits: Splits,
+    seed: int,
+    label: str,
+    make: Callable[[int], Any],
+    pipe: Connection,
+) -> Record:
     pipe.recv()
-    trial.run(task, splits, make, seed, steps, pause)
+    [record] = compare(
+        task.model,
+        splits.batches(task.batch_size, task.steps + 1, seed),
+        validation_data=splits.validation,
+        optimizers={label: make},
+        epochs=EPOCHS,
+        steps_per_epoch=task.steps // EPOCHS,
+        seeds=[seed],
+        monitor="validation",
+        mode="max" if task.metric == "accuracy" else "min",
+        verbose=False,
+        loss=task.loss(),
+        shuffle=False,
+        validation_freq=[],
+        callbacks=[_Turn(task, splits, label, pipe)],
+    ).records
+    return record
 
 
-def in_a_process(work: Callable[[Connection], Any]) -> Connection:
-    """Start `work` in a forked process, and return the other end of its pipe."""
+class _Turn(keras.callbacks.Callback):
+    """Hands the turn back after each epoch, and scores some epochs on a copy of the network."""
 
-    def guarded() -> None:
-        ours.close()
-        try:
-            work(theirs)
-        except Exception:
-            theirs.send(RuntimeError(traceback.format_exc()))
+    def __init__(self, task: Workload, splits: Splits, label: str, pipe: Connection) -> None:
+        super().__init__()
+        self._task, self._splits, self._label, self._pipe = task, splits, label, pipe
+        self._copy: keras.Model | None = None
 
-    ours, theirs = multiprocessing.Pipe()
-    multiprocessing.get_context("fork").Process(target=guarded, daemon=True).start()
-    theirs.close()
-    return ours
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._start = time.perf_counter()
 
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._pipe.send(time.perf_counter() - self._start)
+        self.model.stop_training = not self._pipe.recv()
+        is_last = self.model.stop_training or epoch + 1 == EPOCHS or not math.isfinite(logs["loss"])
+        if is_last or epoch + 1 in _SCORED.get(self._label, ()):
+            logs["validation"] = self._quality(self._splits.validation)
+            if is_last or self._label == OURS:
+                logs["test"] = self._quality(self._splits.test)
 
-def reply(pipe: Connection) -> Any:
-    if isinstance(message := pipe.recv(), Exception):
-        raise message
-    return message
+    def _quality(self, split: Any) -> float:
+        accuracy = self._task.metric == "accuracy"
+        if self._copy is None:
+            self._copy = self._task.network()
+            self._copy.compile(loss=self._task.loss(), metrics=["accuracy"] * accuracy)
+        self._copy.set_weights(self.model.get_weights())
+        logs = self._copy.evaluate(*split, batch_size=250, verbose=0, return_dict=True)
+        return float(f"{100 * logs['accuracy'] if accuracy else logs['loss']:.5g}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.accuracy import networks, pretrained, tabular, text
 from keras_lrr import data
-from keras_lrr.experiments.feed import Feed
+from keras_lrr.experiments.training.feed import Feed
 
 Pair = tuple[np.ndarray, np.ndarray]
 _HELD_OUT = 5000
@@ -50,15 +50,18 @@ class Workload(NamedTuple):
     steps: int
     #: "accuracy" or "loss" of a classifier, or "mse".
     metric: str
-    #: The rate and the shrinkage from which the search for AdamW's settings starts.
-    start: tuple[float, float]
+    #: The rate and the decay from which the search for AdamW's settings starts.
+    start: tuple[float, float] = (0.008, 0.1)
     gpu: bool = False
-    #: Settings of AdamW that are tried after the search, and are kept if they are better.
-    more_trials: tuple[dict[str, float], ...] = ()
 
-    def score(self, quality: float) -> float:
-        """The metric with its sign set so that more is better."""
-        return quality if self.metric == "accuracy" else -quality
+    def loss(self) -> Any:
+        if self.metric == "mse":
+            return keras.losses.MeanSquaredError()
+        return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+    def model(self) -> keras.Model:
+        keras.config.set_dtype_policy("mixed_bfloat16" if self.gpu else "float32")
+        return self.network()
 
 
 def _augmented(split: data.Split, size: int, steps: int, seed: int) -> Feed:
@@ -97,30 +100,12 @@ def _diamonds(folder: Path) -> Splits:
 _MNIST, _FASHION, _CIFAR = map(_images, ("mnist", "fashion_mnist", "cifar100"))
 
 WORKLOADS = {
-    "convnet": Workload("Convnet", networks.convnet, _CIFAR, 128, 2100, "accuracy", (0.016, 1)),
-    "transformer": Workload(
-        "Transformer",
-        networks.transformer,
-        _text,
-        batch_size=32,
-        steps=2000,
-        metric="loss",
-        start=(0.008, 1),
-        more_trials=tuple(
-            {"rate": 0.008, "shrinkage": shrinkage, "beta_1": beta_1}
-            for shrinkage, beta_1 in ((3.0, 0.6), (1.0, 0.6))
-        ),
-    ),
-    "mlp": Workload("Batch-norm MLP", networks.mlp, _MNIST, 256, 3000, "accuracy", (0.016, 1)),
-    "dense": Workload(
-        "Dense classifier", networks.classifier, _FASHION, 128, 6000, "accuracy", (0.002, 3)
-    ),
-    "tabular": Workload(
-        "Tabular regression", networks.regressor, _diamonds, 128, 9000, "mse", (0.008, 3)
-    ),
-    "long": Workload(
-        "Long run", networks.small_convnet, _FASHION, 32, 12_000, "accuracy", (0.004, 9)
-    ),
+    "convnet": Workload("Convnet", networks.convnet, _CIFAR, 128, 2100, "accuracy"),
+    "transformer": Workload("Transformer", networks.transformer, _text, 32, 2000, "loss"),
+    "mlp": Workload("Batch-norm MLP", networks.mlp, _MNIST, 256, 3000, "accuracy"),
+    "dense": Workload("Dense classifier", networks.classifier, _FASHION, 128, 6000, "accuracy"),
+    "tabular": Workload("Tabular regression", networks.regressor, _diamonds, 128, 9000, "mse"),
+    "long": Workload("Long run", networks.small_convnet, _FASHION, 32, 12_000, "accuracy"),
     "fine-tuning": Workload(
         "Fine-tuning",
         pretrained.resnet18,
@@ -130,10 +115,8 @@ WORKLOADS = {
         metric="accuracy",
         start=(1e-3, 0.1),
     ),
-    "gru": Workload("GRU", networks.recurrent, _MNIST, 128, 1500, "accuracy", (0.016, 1)),
-    "autoencoder": Workload(
-        "Autoencoder", networks.autoencoder, _reconstruction, 128, 4000, "mse", (0.002, 1)
-    ),
+    "gru": Workload("GRU", networks.recurrent, _MNIST, 128, 1500, "accuracy"),
+    "autoencoder": Workload("Autoencoder", networks.autoencoder, _reconstruction, 128, 4000, "mse"),
     "resnet18": Workload(
         "ResNet18",
         networks.resnet18,
@@ -141,7 +124,7 @@ WORKLOADS = {
         batch_size=128,
         steps=70_200,
         metric="accuracy",
-        start=(1e-3, 40),
+        start=(1e-3, 0.5),
         gpu=True,
     ),
 }

@@ -3,6 +3,7 @@
 import hashlib
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,16 @@ import numpy as np
 from keras_lrr.data import labels, memory
 from keras_lrr.data.errors import DataError, some
 from keras_lrr.data.images import Images
-from keras_lrr.data.source import Part, Source
+from keras_lrr.data.source import Part, Source, Storage
 
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
 _ACCEPTED = "Save it with numpy.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
 _CHANNELS = (1, 3, 4)
 _CHUNK = 2**18
+# The ranges that pixels are commonly scaled to.
+_PIXEL_RANGES = ((0, 1), (-1, 1), (0, 255), (0, 4095), (0, 65535))
+
+Pair = tuple[np.ndarray, np.ndarray]
 
 
 def digits(image_size: int | None) -> Source:
@@ -23,28 +28,41 @@ def digits(image_size: int | None) -> Source:
 
     data = load_digits()
     x = (data.images[..., None] * (255 / 16)).astype(np.float32)
-    return Source("digits", Part(Images.of(x, image_size), data.target), None, _digest(x))
+    train = Part(Images.of(x, image_size), data.target)
+    return Source("digits", train, None, _digest(x), storage=Storage(255 / 16))
 
 
 def npz(path: Path, image_size: int | None) -> Source:
     arrays = _read(path)
     try:
-        x_train, x_test = _pixels(*(_examples(key, arrays.pop(key)) for key in _KEYS[::2]))
+        first = _has_channels_first(arrays["x_train"].shape, str(arrays.get("data_format", "")))
+        x_train, x_test = (_examples(key, arrays.pop(key), first) for key in _KEYS[::2])
         y_train = labels.as_vector("y_train", arrays["y_train"], len(x_train))
         y_test = labels.as_vector("y_test", arrays["y_test"], len(x_test))
         labels.require_one_form(arrays["y_train"], arrays["y_test"])
-        flat = x_train.ndim == 2
-        if flat and image_size:
-            raise DataError("its examples are flat rows, and only images can be resized.")
+        source = from_arrays(path.stem, (x_train, y_train), (x_test, y_test), image_size)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
-    if flat:
+    return replace(source, storage=source.storage._replace(channels_first=first))
+
+
+def from_arrays(name: str, train: Pair, test: Pair | None, image_size: int | None) -> Source:
+    """Make a source of flat rows, or of images with their channels last, in any numeric type."""
+    x_train, x_test, storage = _pixels(train[0], (test or train)[0])
+    if flat := x_train.ndim == 2:
+        if image_size:
+            raise DataError("its examples are flat rows, and only images can be resized.")
         # Pixels share one mean and deviation, as a channel does. Other features each get their own.
         axes = (1, 3) if x_train.dtype == np.uint8 else (1, 2)
         x_train, x_test = np.expand_dims(x_train, axes), np.expand_dims(x_test, axes)
-    train = Part(Images.of(x_train, image_size), y_train)
-    test = Part(Images.of(x_test, image_size), y_test)
-    return Source(path.stem, train, test, _digest(x_train, x_test), flat=flat)
+    return Source(
+        name,
+        Part(Images.of(x_train, image_size), train[1]),
+        Part(Images.of(x_test, image_size), test[1]) if test else None,
+        _digest(x_train, x_test),
+        flat=flat,
+        storage=storage,
+    )
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:
@@ -64,7 +82,8 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         # Converting the pixels takes a second copy.
         size = 2 * sum(sizes[names[key]] for key in _KEYS)
         memory.require(size, str(path), "A folder of images is streamed, whatever its size.")
-        return {key: _member(archive, names[key], path) for key in _KEYS}
+        keys = names.keys() & {*_KEYS, "data_format"}
+        return {key: _member(archive, names[key], path) for key in sorted(keys)}
 
 
 def _member(archive: np.lib.npyio.NpzFile, name: str, path: Path) -> np.ndarray:
@@ -79,7 +98,28 @@ def _member(archive: np.lib.npyio.NpzFile, name: str, path: Path) -> np.ndarray:
         raise DataError(f"{path}: {name} is damaged ({error}). {_ACCEPTED}") from None
 
 
-def _examples(key: str, x: np.ndarray) -> np.ndarray:
+def _has_channels_first(shape: tuple[int, ...], data_format: str) -> bool:
+    """Tell the order of the axes from their lengths, unless the file states it."""
+    if len(shape) != 4 or 0 in shape:
+        return False
+    if data_format in ("channels_first", "channels_last"):
+        return data_format == "channels_first"
+    a, b, c = shape[1:]
+    # The usual numbers of channels, a square picture, and few bands beside long sides.
+    for first, last in (
+        (a in _CHANNELS and not (a == b != c and a > 1), c in _CHANNELS and not (a != b == c > 1)),
+        (a != b == c, a == b),
+        (2 * a <= min(b, c), 2 * c <= min(a, b)),
+    ):
+        if (first or last) and not data_format:
+            return first and not last
+    raise DataError(
+        f"x_train has shape {shape}. Which axis holds the channels? Say so by saving one more "
+        "array: data_format='channels_first' or data_format='channels_last'."
+    )
+
+
+def _examples(key: str, x: np.ndarray, channels_first: bool) -> np.ndarray:
     """Return flat rows, or images with their channels last."""
     if x.dtype.kind not in "buif":
         raise DataError(f"{key} must hold real numbers. Received: dtype {x.dtype}")
@@ -90,12 +130,10 @@ def _examples(key: str, x: np.ndarray) -> np.ndarray:
         )
     if x.ndim == 3:
         return x[..., None]
-    if x.ndim == 4 and x.shape[1] in _CHANNELS and x.shape[3] not in _CHANNELS:
-        return x.transpose(0, 2, 3, 1)
-    return x
+    return x.transpose(0, 2, 3, 1) if channels_first and x.ndim == 4 else x
 
 
-def _pixels(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _pixels(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray, Storage]:
     """Bring both arrays to 0–255: uint8 where that loses nothing, else float32."""
     if train.shape[1:] != test.shape[1:]:
         raise DataError(
@@ -104,20 +142,31 @@ def _pixels(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray
         )
     low, high = _range("x_train", train)
     test_low, test_high = _range("x_test", test)
-    small, large = sorted((high, test_high))
-    if 0 < small <= 1 and large > 50:
+    if _differ_in_scale(train, test, (low, high), (test_low, test_high)):
         raise DataError(
-            f"x_train reaches {high:g} and x_test {test_high:g}. Put both on one scale, "
-            "such as 0–255 or 0–1."
+            f"x_train ranges from {low:g} to {high:g} and x_test from {test_low:g} to "
+            f"{test_high:g}. Put both on one scale, such as 0–255 or 0–1."
         )
-    if min(low, test_low) >= 0 and large <= 255:
-        scale = 255 if large <= 1 else 1
+    if min(low, test_low) >= 0 and (largest := max(high, test_high)) <= 255:
+        scale = 255 if largest <= 1 else 1
         train_bytes, test_bytes = _as_bytes(train, scale), _as_bytes(test, scale)
         if train_bytes is not None and test_bytes is not None:
-            return train_bytes, test_bytes
+            return train_bytes, test_bytes, Storage(scale)
     if train.ndim == 2:
-        return train.astype(np.float32, order="C"), test.astype(np.float32, order="C")
-    return _stretched(train, low, high), _stretched(test, low, high)
+        return train.astype(np.float32, order="C"), test.astype(np.float32, order="C"), Storage()
+    stretch = 255 / ((high - low) or 1)
+    storage = Storage(stretch, -low * stretch)
+    return _stretched(train, low, high), _stretched(test, low, high), storage
+
+
+def _differ_in_scale(train: np.ndarray, test: np.ndarray, *ranges: tuple[float, float]) -> bool:
+    if ranges[0] != ranges[1] and all(each in _PIXEL_RANGES for each in ranges):
+        return True
+    # Quantiles, since one outlier among features can set a range. Mostly empty images have none.
+    samples = (x[:: max(1, x.size // _CHUNK)].astype(np.float64) for x in (train, test))
+    spans = [np.ptp(np.quantile(sample, (0.02, 0.98))) for sample in samples]
+    small, large = sorted(spans if min(spans) else (high - low for low, high in ranges))
+    return 0 < 12 * small < large
 
 
 def _range(key: str, x: np.ndarray) -> tuple[float, float]:

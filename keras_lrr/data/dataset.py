@@ -3,7 +3,7 @@
 import hashlib
 import numbers
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from keras_lrr.data import arrays, folder, labels, tfds
 from keras_lrr.data.errors import DataError
 from keras_lrr.data.images import Images
 from keras_lrr.data.normalisation import Normalisation
-from keras_lrr.data.source import Source
+from keras_lrr.data.source import Source, Storage
 from keras_lrr.data.split import Split
 
 _ACCEPTED = (
@@ -21,11 +21,24 @@ _ACCEPTED = (
     "tensorflow-datasets image classification set, such as mnist or cifar100."
 )
 _TEST_FRACTION = 0.2
+_LARGEST_SIDE = 4096
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A classification task. `fingerprint` changes whenever the content of a split does."""
+    """A classification task.
+
+    Attributes:
+        name: The source's name, without its path.
+        input_shape: The shape of one example.
+        classes: The number of classes.
+        class_names: Their names, in the order of the labels.
+        fingerprint: A hash that changes whenever the content of a split does.
+        train: The examples to train on.
+        validation: The training examples that were held out, if any were asked for.
+        test: The test examples.
+        notes: What you should know about how the source was read.
+    """
 
     name: str
     input_shape: tuple[int, ...]
@@ -35,16 +48,32 @@ class Dataset:
     train: Split
     validation: Split | None
     test: Split
+    notes: tuple[str, ...]
+    storage: Storage = field(repr=False)
 
-    def viewed(self, input_shape: tuple[int, ...], raw: bool) -> "Dataset":
-        """Return the same data in another shape of the same size, and if `raw`, unstandardised."""
-        changes: dict[str, Any] = {"input_shape": input_shape}
-        if raw:
-            mean = self.train.normalisation.mean
-            changes["normalisation"] = Normalisation(np.zeros_like(mean), np.ones_like(mean))
+    def viewed(
+        self, input_shape: tuple[int, ...], as_stored: bool, channels_first: bool, integers: bool
+    ) -> "Dataset":
+        """Return the same data as a particular model takes it.
+
+        Args:
+            input_shape: Another shape of the same size.
+            as_stored: Whether to keep the user's values instead of standardising them.
+            channels_first: Whether to put the channels before the height and the width.
+            integers: Whether the values are whole numbers, such as token ids.
+        """
+        changes: dict[str, Any] = {"channels_first": channels_first, "integers": integers}
+        changes["input_shape"], (scale, offset, _) = input_shape, self.storage
+        if as_stored:
+            ones = np.ones_like(self.train.normalisation.mean)
+            changes["normalisation"] = Normalisation(offset * ones, scale * ones)
+        # Runs that were fed other values must never count as repeats of these.
+        rescaled = as_stored and (scale, offset) != (1, 0)
+        marks = "s" * rescaled + "c" * channels_first + "i" * integers
         return replace(
             self,
             input_shape=input_shape,
+            fingerprint=self.fingerprint + marks,
             train=replace(self.train, **changes),
             validation=self.validation and replace(self.validation, **changes),
             test=replace(self.test, **changes),
@@ -74,9 +103,10 @@ def load(
             "validation must be a count of images or a fraction below 1. "
             f"Received: validation={validation!r}"
         )
-    if image_size is not None and not _is_whole(image_size, 1):
+    if image_size is not None and not (_is_whole(image_size, 1) and image_size <= _LARGEST_SIDE):
         raise DataError(
-            f"image_size must be a positive integer. Received: image_size={image_size!r}"
+            f"image_size must be a whole number from 1 to {_LARGEST_SIDE}. "
+            f"Received: image_size={image_size!r}"
         )
     if validation == 1 and isinstance(validation, float):
         raise DataError("validation=1.0 would leave nothing to train on. Give a fraction below 1.")
@@ -136,6 +166,8 @@ def _assemble(source: Source, validation: float) -> Dataset:
         train=split(images, rows, y[rows]),
         validation=split(images, held, y[held]) if len(held) else None,
         test=split(test_images, test_rows, y_test),
+        notes=source.notes,
+        storage=source.storage,
     )
 
 

@@ -34,6 +34,8 @@ class Images:
     """Whether any image of the data set has another size than `shape`."""
     cache: np.ndarray | None = None
     """All the images at `shape`, if they are held in memory."""
+    value_range: tuple[float, float] = (0, 255)
+    """The values of black and white."""
 
     @classmethod
     def of(cls, array: np.ndarray, side: int | None = None) -> "Images":
@@ -55,7 +57,9 @@ class Images:
         """Return the given images as evaluation sees them."""
         if self.cache is not None:
             return self.cache.take(rows, axis=0)
-        return self.transformed(rows, lambda _, image: self._centre(image))
+        return self.transformed(
+            rows, lambda _, image: centre(image, self.shape) if self.resized else image
+        )
 
     def transformed(
         self, rows: np.ndarray, transform: Callable[[int, np.ndarray], np.ndarray]
@@ -64,13 +68,18 @@ class Images:
         images = in_threads(lambda row: transform(row, self.read(row)), rows.tolist())
         return np.fromiter(images, np.dtype((self.dtype, self.shape)), len(rows))
 
-    def _centre(self, image: np.ndarray) -> np.ndarray:
-        if not self.resized:
-            return image
-        height, width = image.shape[:2]
-        side = min(height, width) * (_IMAGENET_CROP if self.shape[0] >= IMAGENET_SIDE else 1)
-        left, top = (width - side) / 2, (height - side) / 2
-        return resize(image, (left, top, left + side, top + side), self.shape)
+
+def crop_fraction(shape: Shape) -> float:
+    """Return how much of an image's shorter side evaluation keeps."""
+    return _IMAGENET_CROP if shape[0] >= IMAGENET_SIDE else 1
+
+
+def centre(image: np.ndarray, shape: Shape) -> np.ndarray:
+    """Resize the image's central square to `shape`."""
+    height, width = image.shape[:2]
+    side = min(height, width) * crop_fraction(shape)
+    left, top = (width - side) / 2, (height - side) / 2
+    return resize(image, (left, top, left + side, top + side), shape)
 
 
 def resize(image: np.ndarray, box: Box, shape: Shape, *, bicubic: bool = True) -> np.ndarray:

@@ -64,16 +64,26 @@ def draw(rng: np.random.Generator) -> list[tuple[str, float]]:
     return chosen
 
 
-def rand_augment(pixels: np.ndarray, mean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def rand_augment(
+    pixels: np.ndarray,
+    mean: np.ndarray,
+    rng: np.random.Generator,
+    value_range: tuple[float, float] = (0, 255),
+) -> np.ndarray:
     """Augment an image of one channel or three, filling uncovered pixels with `mean`."""
     chosen = draw(rng)
     if not chosen:
         return pixels
+    # Pillow's operations take only 8 bits, so deeper images use all 256 levels for their range.
+    black, level_size = value_range[0], (value_range[1] - value_range[0]) / 255 or 1
+    if deep := value_range != (0, 255):
+        pixels, mean = (pixels - black) / level_size, (mean - black) / level_size
     image = Image.fromarray(_bytes(pixels if pixels.shape[2] == 3 else pixels[..., 0]))
     fill = tuple(_bytes(mean).tolist())
     for name, level in chosen:
         image = OPERATIONS[name](image, level, fill)
-    return np.atleast_3d(np.asarray(image))
+    result = np.atleast_3d(np.asarray(image))
+    return result * np.float32(level_size) + black if deep else result
 
 
 def _bytes(values: np.ndarray) -> np.ndarray:

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from keras_lrr.data import crops, memory, mixing, rand_augment
+from keras_lrr.data import AUGMENTATIONS, crops, memory, mixing, rand_augment
 from keras_lrr.data.errors import DataError
 from keras_lrr.data.images import Images, in_threads
 from keras_lrr.data.normalisation import Normalisation
-
-AUGMENTATIONS = ("none", "pad-crop-flip", "random-resized-crop", "swin")
 
 Batch = tuple[np.ndarray, np.ndarray]
 
@@ -38,6 +36,9 @@ class Split:
     normalisation: Normalisation
     input_shape: tuple[int, ...]
     classes: int
+    #: What a model that prepares its own inputs may need: the user's order of axes, or token ids.
+    channels_first: bool = False
+    integers: bool = False
     _cache_limit: int = field(default_factory=memory.cache_limit, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -52,10 +53,22 @@ class Split:
     def _epoch_bytes(self) -> int:
         return 4 * len(self) * int(np.prod(self.input_shape))
 
+    def as_inputs(self, x: np.ndarray) -> np.ndarray:
+        """Give standardised images the order, shape and type that the model takes."""
+        x = x.transpose(0, 3, 1, 2) if self.channels_first else x
+        x = np.ascontiguousarray(x).reshape(len(x), *self.input_shape)
+        return np.rint(x).astype(np.int32) if self.integers else x
+
     def arrays(
         self, *, seed: int | None = None, epoch: int = 0, augmentation: str = "none"
     ) -> Batch:
-        """Return a whole epoch as `(x, y)`: what `batches` yields, joined."""
+        """Return a whole epoch as `(x, y)`: what `batches` yields, joined.
+
+        Args:
+            seed: Decides the order and the augmentation, together with `epoch`.
+            epoch: The epoch's number, from 0.
+            augmentation: One of `AUGMENTATIONS`.
+        """
         memory.require(self._epoch_bytes, "A whole epoch", "Use batches().")
         return _Epoch(self, seed, epoch, augmentation).part(0, len(self))
 
@@ -68,7 +81,15 @@ class Split:
         augmentation: str = "none",
         drop_remainder: bool = False,
     ) -> Iterator[Batch]:
-        """Iterate over one epoch in batches `(x, y)`."""
+        """Iterate over one epoch in batches `(x, y)`.
+
+        Args:
+            batch_size: The examples in a batch.
+            seed: Decides the order and the augmentation, together with `epoch`.
+            epoch: The epoch's number, from 0.
+            augmentation: One of `AUGMENTATIONS`.
+            drop_remainder: Whether to leave out a last batch that is not full.
+        """
         _require_whole("batch_size", batch_size, 1)
         plan = _Epoch(self, seed, epoch, augmentation)
         end = len(self) - (len(self) % batch_size if drop_remainder else 0)
@@ -94,7 +115,7 @@ class _Epoch:
 
     def part(self, start: int, stop: int) -> Batch:
         if self.augmentation != "swin":
-            return self._standardised(start, stop), self.labels[start:stop]
+            return self.split.as_inputs(self._standardised(start, stop)), self.labels[start:stop]
         # Each image is mixed with its neighbour in the epoch, who may be in another batch.
         first, last = start - start % 2, min(stop + stop % 2, len(self.rows))
         x = self._standardised(first, last)
@@ -105,7 +126,8 @@ class _Epoch:
             mixing.erase_and_mix(x[at : at + 2], y[at : at + 2], rng)
 
         list(in_threads(finish, range(0, len(x), 2)))
-        return x[start - first : stop - first], y[start - first : stop - first]
+        own = slice(start - first, stop - first)
+        return self.split.as_inputs(x[own]), y[own]
 
     def _standardised(self, start: int, stop: int) -> np.ndarray:
         images = self.split.images
@@ -116,7 +138,7 @@ class _Epoch:
         for at in range(start, stop, step):
             pixels = self._pixels(slice(at, min(at + step, stop)))
             self.split.normalisation.apply(pixels, x[at - start : at - start + step])
-        return x.reshape(len(x), *self.split.input_shape)
+        return x
 
     def _pixels(self, span: slice) -> np.ndarray:
         images, rows = self.split.images, self.rows[span]
@@ -130,7 +152,8 @@ class _Epoch:
         rng, swin = self._rng(row, _CROPPING), self.augmentation == "swin"
         image = crops.random_resized_crop(image, self.split.images.shape, rng, bicubic=swin)
         if swin:
-            return rand_augment.rand_augment(image, self.split.normalisation.mean, rng)
+            mean, value_range = self.split.normalisation.mean, self.split.images.value_range
+            return rand_augment.rand_augment(image, mean, rng, value_range)
         return image
 
     def _rng(self, row: int, purpose: int) -> np.random.Generator:
@@ -145,8 +168,8 @@ def _require_whole(name: str, value: object, least: int) -> None:
 def _require_augmentation(name: str, split: Split) -> None:
     if name not in AUGMENTATIONS:
         raise DataError(f"Unknown augmentation {name!r}. Choose from: {', '.join(AUGMENTATIONS)}.")
-    shape = split.input_shape
-    if name != "none" and len(shape) != 3:
+    shape = split.images.shape
+    if name != "none" and (len(split.input_shape) != 3 or split.integers):
         raise DataError(f"Augmentation {name!r} needs images, not flat rows. Choose 'none'.")
     if name == "swin" and shape[2] not in (1, 3):
         raise DataError(f"Augmentation 'swin' needs 1 or 3 channels. Received: {shape[2]}")

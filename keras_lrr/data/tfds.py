@@ -5,16 +5,19 @@ like the files of a folder: that allows a true shuffle of a set that does not fi
 keeps TensorFlow off the accelerator of another backend.
 """
 
+import contextlib
 import difflib
 import os
 import re
 import struct
+import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from keras_lrr.data import encoded
+from keras_lrr.data import arrays, encoded, images, memory
 from keras_lrr.data.errors import DataError, some
 from keras_lrr.data.source import Part, Source
 
@@ -50,18 +53,55 @@ def prepared(name: str, image_size: int | None) -> Source:
     test_files, test_labels = next((index for index in labelled if index[0]), ([], train_labels))
     if not train_files:
         raise DataError(f"{name} has no labelled training images.")
-    train, test, digest = encoded.collect(train_files, test_files, image_size)
     classes = tuple(builder.info.features[label_key].names)
+    feature = builder.info.features[image_key]
+    if feature.np_dtype != np.uint8 or feature.shape[-1] in (2, 4):
+        # Such a PNG is only a container. As a picture, its floats or bands would be misread.
+        x = _decoded(name, feature, train_files + test_files, image_size)
+        train_pair, test_pair = (
+            (x[: len(train_files)], train_labels),
+            (x[len(train_files) :], test_labels),
+        )
+        source = arrays.from_arrays(name, train_pair, test_pair if test_files else None, image_size)
+        return replace(source, declared_classes=classes)
+    train, test, digest = encoded.collect(train_files, test_files, image_size)
     test_part = Part(test, test_labels) if test_files else None
     return Source(name, Part(train, train_labels), test_part, digest, classes)
 
 
+def _decoded(name: str, feature: Any, files: list[encoded.Stored], side: int | None) -> np.ndarray:
+    """Return the images as one array. If their sizes differ, they are made square."""
+
+    def decode(file: encoded.Stored) -> np.ndarray:
+        return np.asarray(feature.decode_example(file.read()))
+
+    memory.require(3 * len(files) * decode(files[0]).nbytes, name, "Give a smaller data set.")
+    pixels = list(map(decode, files))
+    if len({image.shape for image in pixels}) > 1:
+        side = side or int(np.median([min(image.shape[:2]) for image in pixels]))
+        shape = side, side, pixels[0].shape[2]
+        pixels = [images.centre(image.astype(np.float32), shape) for image in pixels]
+    return np.stack(pixels)
+
+
+def _keep_off_the_gpu(tf: Any) -> None:
+    """Under another backend, TensorFlow would take nearly all of the GPU's memory."""
+    keras = sys.modules.get("keras")
+    backend = keras.backend.backend() if keras else os.environ.get("KERAS_BACKEND", "tensorflow")
+    # Once TensorFlow has started, the user has chosen its devices.
+    with contextlib.suppress(RuntimeError):
+        if backend != "tensorflow":
+            tf.config.set_visible_devices([], "GPU")
+
+
 def _builder(name: str) -> Any:
     try:
+        import tensorflow as tf
         import tensorflow_datasets as tfds
     except ImportError:
         raise UnknownName("Named sets need: pip install 'keras-lrr[bench]'.") from None
 
+    _keep_off_the_gpu(tf)
     try:
         return tfds.builder(name)
     except tfds.core.DatasetNotFoundError:

@@ -42,8 +42,11 @@ class AdaBelief(MomentOptimizer):
     ) -> None:
         super().__init__(learning_rate, beta_1, beta_2, epsilon, **kwargs)
 
-    def _rule(self, t: Tensor, rate: Tensor) -> Rule:
-        size, floor = self._corrected(t, rate)
+    def _rule_name(self) -> str:
+        return "AdaBelief"
+
+    def _rule(self, *coefficients: Tensor) -> Rule:
+        size, floor = coefficients
 
         def rule(g: Tensor, w: Tensor, m: Tensor, s: Tensor) -> tuple[Tensor, ...]:
             m = self._momentum(m, g)

@@ -9,15 +9,20 @@ import keras
 import numpy as np
 
 from keras_lrr.optimizers._backend import Tensor, Variable, backend
-from keras_lrr.optimizers._core.elementwise import filled
 from keras_lrr.optimizers._core.step import Rule, Step
+from keras_lrr.optimizers._core.variables import filled
 from keras_lrr.optimizers._matrix import blocks, kl_preconditioner
-from keras_lrr.optimizers._matrix.averaging import Averaging, GradientSize
+from keras_lrr.optimizers._matrix.averaging import Averaging, GradientSize, Phase
 from keras_lrr.optimizers._matrix.kl_preconditioner import BLOCK_SIZE, KLPreconditioner
-from keras_lrr.optimizers._matrix.layout import Batch, Sides, as_diagonal, as_even_blocks, as_matrix
+from keras_lrr.optimizers._matrix.layout import (
+    Batch,
+    Partitions,
+    as_diagonal,
+    as_even_blocks,
+    as_matrix,
+)
 from keras_lrr.optimizers._matrix.optimizer import (
     MatrixOptimizer,
-    have_gradients,
     run_batch,
     stacked_gradients,
 )
@@ -28,7 +33,7 @@ xp = backend.xp
 _LONG_SIDE = 6
 #: The size of U, which for an m × n matrix is divided by (m·n)^(1/4). They put the best rate
 #: near AdamW's.
-_MATRIX_SIZE, _TABLE_SIZE, _VECTOR_SIZE = 120.0, 240.0, 40.0
+_MATRIX_SIZE, _TABLE_SIZE, _VECTOR_SIZE = 120.0, 240.0, 15.0
 #: The L2 penalty of a large matrix is this times λ·√t. It stops growing after this many updates.
 _PENALTY, _PENALTY_GROWTH = 0.12, 6000
 #: The penalty's gradient is at most this times λ of the loss's, so weights can grow if they must.
@@ -57,13 +62,12 @@ class _Matrices:
         self, optimizer: "AutoShampoo", batches: list[Batch], weights: dict[int, Variable]
     ) -> None:
         self.batches, self.dtype = batches, batches[0].dtype
-        self.positions = [i for batch in batches for i in batch.positions]
+        self.positions = np.array([i for batch in batches for i in batch.positions], "int32")
 
         def vector(name: str, dtype: str) -> Variable:
             shape = (len(self.positions),)
             return optimizer.add_variable(shape, filled(0), dtype, name=f"{name}_{self.dtype}")
 
-        self.updates = vector("updates", "int32")
         self.gradient_size = [vector(name, self.dtype) for name in GradientSize._fields]
         self.momenta = {
             i: optimizer.add_variable_from_reference(weights[i], "momentum", filled(0))
@@ -96,7 +100,7 @@ class AutoShampoo(MatrixOptimizer):
     >>> w = keras.Variable([1.0, 1.0])
     >>> AutoShampoo().apply([keras.ops.array([4.0, -4.0])], [w])
     >>> [round(float(x), 4) for x in w.numpy()]
-    [0.9984, 1.0016]
+    [0.9998, 1.0002]
 
     Args:
         learning_rate: α: a number, a schedule or a callable. It means about what it does in
@@ -114,12 +118,10 @@ class AutoShampoo(MatrixOptimizer):
     _largest_packed = math.inf
     _decays_elementwise = False
 
-    def __init__(
-        self, learning_rate: Any = 1e-3, weight_decay: float | None = 1.0, **kwargs: Any
-    ) -> None:
+    def __init__(self, learning_rate: Any = 1e-3, weight_decay: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, weight_decay=weight_decay, **kwargs)
 
-    def _sides(self, variable: Variable) -> Sides | None:
+    def _sides(self, variable: Variable) -> Partitions | None:
         matrix, is_table = as_matrix(variable.shape), _is_named(variable, "embeddings")
         if matrix is None and is_table and (items := math.prod(variable.shape)):
             # A table of one number for each item needs the penalty as much as a wider one.
@@ -137,10 +139,10 @@ class AutoShampoo(MatrixOptimizer):
         return rows, columns
 
     def _slots(self) -> dict[str, float]:
-        return dict.fromkeys(("updates", *GradientSize._fields, "momentum"), 0.0)
+        return dict.fromkeys((*GradientSize._fields, "momentum"), 0.0)
 
-    def _matrix_words(self, sides: Sides) -> int:
-        return 3 + sides[0].length * sides[1].length + kl_preconditioner.words(sides)
+    def _matrix_words(self, sides: Partitions) -> int:
+        return 2 + sides[0].length * sides[1].length + kl_preconditioner.words(sides)
 
     def _build_preconditioner(self, batches: list[Batch], weights: dict[int, Variable]) -> None:
         self._groups = [
@@ -148,29 +150,35 @@ class AutoShampoo(MatrixOptimizer):
             for dtype in dict.fromkeys(batch.dtype for batch in batches)
         ]
 
-    def _rule(self, t: Tensor, rate: Tensor) -> Rule:
-        # Each element counts its own updates, so that one that is unfrozen late starts afresh.
-        def rule(g: Tensor, w: Tensor, updates: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-            *remembered, momentum = state
-            updates, size = updates + 1, backend.sqrt(backend.finite_part(g * g))
-            seen = GradientSize(*remembered).after(size, updates)
-            averaging = Averaging.at(updates, seen.activity(size), rate)
+    def _rule_name(self) -> str:
+        return "AutoShampoo"
+
+    def _coefficients(self, step: Step, t: Tensor, rate: Tensor) -> tuple[Tensor, ...]:
+        return (*Phase.at(t), rate)
+
+    def _rule(self, *coefficients: Tensor) -> Rule:
+        phase, rate = Phase(*coefficients[:-1]), coefficients[-1]
+
+        def rule(g: Tensor, w: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
+            *remembered, momentum = slots
+            size = backend.sqrt(backend.finite_part(g * g))
+            seen = GradientSize(*remembered).after(size, phase)
+            averaging = Averaging.at(phase, seen.activity(size), rate)
             w, momentum = averaging.step(_VECTOR_SIZE * g * seen.inverse(), w, momentum)
-            return w, updates, *seen, momentum
+            return w, *seen, momentum
 
         return rule
 
     def _refresh(self, step: Step, batches: list[Batch]) -> None:
-        memory, gradient_of = step.memory, functools.partial(stacked_gradients, step)
+        state, gradient_of = step.state, functools.partial(stacked_gradients, step)
         for group in self._groups:
             if writes := group.preconditioner.refreshed():
-                t = memory[group.updates] + 1
-                given = backend.constant(have_gradients(step, group.positions), "bool")
-                due = given & _is_refresh_step(t)
+                t = backend.take(step.updates(), group.positions)
+                due = _is_refresh_step(t) & step.given(group.positions)
                 refresh = functools.partial(
-                    group.preconditioner.refresh, memory, gradient_of, t, due
+                    group.preconditioner.refresh, state, gradient_of, t, due
                 )
-                memory.when(xp.any(due), refresh, writes)
+                state.when(backend.scalars.any(due), refresh, writes)
 
     def _update_matrices(self, step: Step, batches: list[Batch]) -> None:
         for group in self._groups:
@@ -184,49 +192,51 @@ class AutoShampoo(MatrixOptimizer):
 
     def _advance(self, step: Step, group: _Matrices, gradients: list[Tensor]) -> Tensor:
         """Count the update, and return the scalars that `_update_batch` needs, a row a matrix."""
-        memory, constant = step.memory, functools.partial(backend.constant, dtype=group.dtype)
-        given = have_gradients(step, group.positions)
-        t = keras.ops.cast(memory[group.updates] + 1, group.dtype)
-        memory[group.updates] = memory[group.updates] + backend.constant(given, "int32")
+        state, constant = step.state, functools.partial(backend.constant, dtype=group.dtype)
+        given = step.given(group.positions)
+        t = backend.cast(backend.take(step.updates(), group.positions), group.dtype)
+        phase = Phase.at(t, xp)
         squares = blocks.concatenate([backend.squared_norms(g, (1, 2)) for g in gradients])
         squares = backend.reshape(squares, t.shape) * constant(1 / group.elements)
         size = backend.sqrt(backend.finite_part(squares))
-        seen = GradientSize(*(memory[variable] for variable in group.gradient_size)).after(size, t)
+        seen = GradientSize(*(state[variable] for variable in group.gradient_size)).after(
+            size, phase
+        )
         activity, inverse = seen.activity(size), seen.inverse()
         for variable, value in zip(group.gradient_size, seen, strict=True):
             if not given.all():
-                value = xp.where(backend.constant(given, "bool"), value, memory[variable])
-            memory[variable] = value
+                value = xp.where(backend.constant(given, "bool"), value, state[variable])
+            state[variable] = value
 
         decay, rate = (backend.scalar(x, group.dtype) for x in (step.decay, step.rate))
         decaying = np.array([i in step.decaying for i in group.positions])
         penalty = decay * constant(decaying * group.penalties)
         penalty = penalty * backend.sqrt(xp.clip(t, 0.0, _PENALTY_GROWTH))
         norm = constant(group.sizes * group.elements**0.5) * size * inverse
-        return xp.stack([t, activity, inverse, penalty, norm, *Averaging.at(t, activity, rate)], 1)
+        return xp.stack(
+            [t, activity, inverse, penalty, norm, *Averaging.at(phase, activity, rate)], 1
+        )
 
     def _update_batch(
         self, step: Step, group: _Matrices, batch: Batch, g: Tensor, scalars: Tensor
     ) -> None:
-        memory, weights = step.memory, [step.weights[i] for i in batch.positions]
+        state, weights = step.state, [step.weights[i] for i in batch.positions]
         own = backend.unstack(scalars[group.preconditioner.members[batch], :, None, None], axis=1)
         t, activity, inverse, penalty, norm, keep, gather, lead, follow = own
         # X = G/√v + μ·W
         x = g * inverse
         if step.decaying.intersection(batch.positions):
-            w = backend.stack([backend.reshape(memory[weight], batch.matrix) for weight in weights])
+            w = backend.stack([backend.reshape(state[weight], batch.matrix) for weight in weights])
             most = backend.scalar(step.decay, batch.dtype) * _PENALTY_SHARE
             most = most * math.prod(batch.matrix) ** 0.5 * _inverse_norms(w)
             x = backend.add_scaled(x, w, xp.minimum(penalty, most))
         # U = A·X·B. The scale that gives it its norm goes into the factors of the step.
-        u = group.preconditioner.apply(memory, batch, x, t, activity)
+        u = group.preconditioner.apply(state, batch, x, t, activity)
         scale = norm * _inverse_norms(u)
         factors = keep, backend.finite_part(gather * scale), lead * scale, follow
-        columns = [backend.unstack(backend.reshape(x, (-1,))) for x in factors]
-        for i, direction, *scalar in zip(
-            batch.positions, backend.unstack(u), *columns, strict=True
-        ):
+        rows = state.rows([u, *(backend.reshape(x, (-1,)) for x in factors)], range(len(weights)))
+        for i, (direction, *scalar) in zip(batch.positions, rows, strict=True):
             if i in step.gradients:
                 variables = [step.weights[i], group.momenta[i]]
                 direction = backend.reshape(direction, variables[0].shape)
-                memory.update(Averaging(*scalar).step, variables, direction)
+                state.update(Averaging(*scalar).step, variables, direction)

@@ -7,7 +7,7 @@ import keras
 
 from keras_lrr.optimizers._backend import Tensor, backend
 from keras_lrr.optimizers._core.moments import MomentOptimizer, correction
-from keras_lrr.optimizers._core.step import Rule
+from keras_lrr.optimizers._core.step import Rule, Step
 
 
 def _window(beta: float, t: Tensor) -> tuple[Tensor, float]:
@@ -54,7 +54,10 @@ class RAdam(MomentOptimizer):
     ) -> None:
         super().__init__(learning_rate, beta_1, beta_2, epsilon, **kwargs)
 
-    def _rule(self, t: Tensor, rate: Tensor) -> Rule:
+    def _rule_name(self) -> str:
+        return "RAdam"
+
+    def _coefficients(self, step: Step, t: Tensor, rate: Tensor) -> tuple[Tensor, ...]:
         xp = backend.scalars
         window, longest = _window(self.beta_2, t)
         # 1 once the steps are adaptive. Until then the denominator is made 1.
@@ -63,10 +66,13 @@ class RAdam(MomentOptimizer):
         variance = (window - 4) * (window - 2) / window * (longest / (longest - 4) / (longest - 2))
         damping = (variance * correction(self.beta_2, t)) ** 0.5
         size = -rate / correction(self.beta_1, t) * (on * damping + (1 - on))
-        floor = on * self.epsilon + (1 - on)
+        return size, on * self.epsilon + (1 - on), on
+
+    def _rule(self, *coefficients: Tensor) -> Rule:
+        size, floor, on = coefficients
 
         def rule(g: Tensor, w: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, ...]:
             m, v = self._momentum(m, g), self._velocity(v, g)
-            return self._descend(w, m, v * backend.scalar(on, v.dtype), size, floor), m, v
+            return self._descend(w, m, v * on, size, floor), m, v
 
         return rule

@@ -1,39 +1,33 @@
 """ShampooW and Shampoo."""
 
-import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 
 from keras_lrr import _checks
 from keras_lrr.optimizers._backend import Tensor, Variable, backend
-from keras_lrr.optimizers._core.elementwise import filled
-from keras_lrr.optimizers._core.keras_hooks import label
+from keras_lrr.optimizers._core.settings import Check
 from keras_lrr.optimizers._core.step import Step
-from keras_lrr.optimizers._matrix.layout import Batch, Sides, as_blocks, as_matrix
-from keras_lrr.optimizers._matrix.optimizer import (
-    MatrixOptimizer,
-    have_gradients,
-    run_batch,
-    stacked_gradients,
-)
+from keras_lrr.optimizers._core.variables import filled, label
+from keras_lrr.optimizers._matrix import layout, vanishing
+from keras_lrr.optimizers._matrix.layout import Batch, Partitions
+from keras_lrr.optimizers._matrix.optimizer import MatrixOptimizer, run_batch, stacked_gradients
 from keras_lrr.optimizers._matrix.shampoo_preconditioner import ShampooPreconditioner
 from keras_lrr.optimizers.adagradw import Rescheduled
+
+xp = backend.xp
 
 #: The most memory that factors and roots may take with `block_size=None`.
 WHOLE_FACTOR_LIMIT_GIB = 4
 #: With `squared`, an m × n update has this many times (m·n)^(1/4) as its norm. The plain rule's
 #: updates are of about that size at the default intervals, so the two take similar rates.
 SQUARED_NORM = 1.5
-
-
-@dataclasses.dataclass
-class _State:
-    preconditioner: ShampooPreconditioner
-    #: Each batch's running mean of gradients, shaped (batch, m, n), if there is momentum.
-    momenta: dict[Batch, Variable]
+#: The paper's epsilon and its h₀ for vectors, which were the defaults of state format 1.
+PAPER_EPSILON, _PAPER_START = 1e-4, 1e-10
+#: By default, h₀ is this fraction of the mean square of the matrices' gradients.
+_RELATIVE_START = 1e-8
 
 
 @keras.saving.register_keras_serializable(package="keras_lrr")
@@ -51,13 +45,15 @@ class ShampooW(Rescheduled, MatrixOptimizer):
     >>> w = keras.Variable([[1.0, 0.0], [0.0, 1.0]])
     >>> gradient = keras.ops.array([[30.0, 0.0], [0.0, 2.0]])
     >>> ShampooW(0.5, weight_decay=0).apply([gradient], [w])
-    >>> [round(float(x), 3) for x in w.numpy().diagonal()]
+    >>> [round(float(x), 2) for x in w.numpy().diagonal()]
     [0.5, 0.5]
 
     Args:
         learning_rate: α: a number, a schedule or a callable.
-        weight_decay: λ, or None.
-        epsilon: The factors' starting diagonal, and the floor of their eigenvalues.
+        weight_decay: λ: a number, a variable, a schedule or None.
+        epsilon: The factors' starting diagonal, and the floor of their eigenvalues. A number is
+            absolute, as the paper's 1e-4 is. None takes 1e-4 of each factor's mean eigenvalue,
+            so that the scale of the loss changes nothing.
         statistics_interval: Statistics steps are its multiples and all steps before it.
         root_interval: Root steps are its multiples and the powers of two below it.
         block_size: A longer side keeps only diagonal blocks of its factor, and a side beyond
@@ -82,24 +78,27 @@ class ShampooW(Rescheduled, MatrixOptimizer):
     """
 
     _batch_weights = 2**21
-    _arguments = (
-        "epsilon",
-        "statistics_interval",
-        "root_interval",
-        "block_size",
-        "max_update_ratio",
-        "reschedule",
-        "decoupled",
-        "momentum",
-        "statistics_decay",
-        "squared",
+    _arguments: ClassVar[dict[str, Check]] = {
+        "epsilon": _checks.optional(_checks.epsilon),
+        "statistics_interval": _checks.whole,
+        "root_interval": _checks.whole,
+        "block_size": _checks.optional(_checks.whole),
+        "max_update_ratio": _checks.optional(_checks.positive),
+        **Rescheduled._arguments,
+        "momentum": _checks.beta,
+        "statistics_decay": _checks.fraction,
+        "squared": _checks.flag,
+    }
+    _fixed_by_build = (
+        *Rescheduled._fixed_by_build,
+        *("epsilon", "block_size", "statistics_decay", "squared"),
     )
 
     def __init__(
         self,
         learning_rate: Any = 1e-2,
-        weight_decay: float | None = 0.004,
-        epsilon: float = 1e-4,
+        weight_decay: Any = 0.004,
+        epsilon: float | None = None,
         statistics_interval: int = 10,
         root_interval: int = 500,
         block_size: int | None = 1152,
@@ -115,26 +114,40 @@ class ShampooW(Rescheduled, MatrixOptimizer):
         super().__init__(
             reschedule, decoupled, learning_rate=learning_rate, weight_decay=weight_decay, **kwargs
         )
-        self.epsilon = _checks.epsilon("epsilon", epsilon)
-        self.statistics_interval = _checks.whole("statistics_interval", statistics_interval)
-        self.root_interval = _checks.whole("root_interval", root_interval)
-        self.block_size = None if block_size is None else _checks.whole("block_size", block_size)
-        if max_update_ratio is not None:
-            max_update_ratio = _checks.positive("max_update_ratio", max_update_ratio)
-        self.max_update_ratio = max_update_ratio
-        self.momentum = _checks.beta("momentum", momentum)
-        self.statistics_decay = _checks.fraction("statistics_decay", statistics_decay)
-        self.squared = _checks.flag("squared", squared)
+        self.epsilon, self.block_size = epsilon, block_size
+        self.statistics_interval, self.root_interval = statistics_interval, root_interval
+        self.max_update_ratio, self.momentum = max_update_ratio, momentum
+        self.statistics_decay, self.squared = statistics_decay, squared
+
+    def _changes_state(self, name: str, old: Any, new: Any) -> bool:
+        return name == "momentum" and not (old and new)
+
+    def _rule_name(self) -> str:
+        switches = {"squared=True": self.squared, "statistics_decay<1": self.statistics_decay < 1}
+        return f"ShampooW({', '.join(name for name, on in switches.items() if on)})"
+
+    def _values_for_format_1(self) -> list[float]:
+        return [*super()._values_for_format_1(), 0, 0, self.epsilon or PAPER_EPSILON]
 
     def _slots(self) -> dict[str, float]:
-        return {"squares": 1e-10}
+        return {"squares": _PAPER_START if self.epsilon else 0.0}
 
-    def _sides(self, variable: Variable) -> Sides | None:
-        if (matrix := as_matrix(variable.shape)) is None:
+    def _coefficients(self, step: Step, t: Tensor, rate: Tensor) -> tuple[Tensor, ...]:
+        if self.epsilon:
+            return -rate * self._gain(t), backend.needed_at_first(_PAPER_START, t)
+        # h₀ keeps a bias still whose gradient is only rounding, as it is before batch norm.
+        usual = step.state[self._preconditioner.usual_sizes]
+        start = xp.sum(usual * usual) * (_RELATIVE_START / max(usual.shape[0], 1)) + vanishing.TINY
+        start = xp.where(self._preconditioner.epsilon(step.state) > 0, _PAPER_START, start)
+        return -rate * self._gain(t), backend.like(start, t)
+
+    def _sides(self, variable: Variable) -> Partitions | None:
+        if (matrix := layout.as_matrix(variable.shape)) is None:
             return None
-        return as_blocks(matrix[0], self.block_size), as_blocks(matrix[1], self.block_size)
+        rows, columns = (layout.as_blocks(length, self.block_size) for length in matrix)
+        return rows, columns
 
-    def _matrix_words(self, sides: Sides) -> int:
+    def _matrix_words(self, sides: Partitions) -> int:
         momentum = sides[0].length * sides[1].length if self.momentum else 0
         return momentum + 2 * sum(side.blocks * side.size**2 for side in sides)
 
@@ -154,73 +167,73 @@ class ShampooW(Rescheduled, MatrixOptimizer):
     def _build_preconditioner(self, batches: list[Batch], weights: dict[int, Variable]) -> None:
         self.failed_roots = self.add_variable((), dtype="int", name="failed_roots")
         self.bounded_updates = self.add_variable((), dtype="int", name="bounded_updates")
-        self._state = state = _State(ShampooPreconditioner(self.epsilon), {})
+        preconditioner, momenta = ShampooPreconditioner(self, batches), {}
         for number, batch in enumerate(batches):
             if self.momentum:
                 shape, name = (len(batch.positions), *batch.matrix), f"momentum_{number}"
-                state.momenta[batch] = self.add_variable(shape, filled(0), batch.dtype, name=name)
-            state.preconditioner.add(self, batch)
+                momenta[batch] = self.add_variable(shape, filled(0), batch.dtype, name=name)
+            preconditioner.add(self, batch)
+        self._preconditioner, self._momentum_of = preconditioner, momenta.__getitem__
 
     def _refresh(self, step: Step, batches: list[Batch]) -> None:
-        memory, t, preconditioner = step.memory, step.t, self._state.preconditioner
+        positions = self._preconditioner.positions
+        t, given = backend.take(step.updates(), positions), step.given(positions)
         statistics_due = (t < self.statistics_interval) | (t % self.statistics_interval == 0)
         roots_due = ((t < self.root_interval) & (t & (t - 1) == 0)) | (t % self.root_interval == 0)
-        statistics, roots = preconditioner.statistics, [self.failed_roots, *preconditioner.roots]
-
-        def gather_statistics() -> None:
-            for batch in batches:
-                if self.statistics_decay < 1:
-                    shares = (1 - self.statistics_decay) * have_gradients(step, batch.positions)
-                    preconditioner.forget(memory, batch, shares)
-                preconditioner.accumulate(memory, batch, self._gradient(step, batch))
-
-        def refresh_roots() -> None:
-            preconditioner.refresh(memory, self.squared, self.failed_roots)
-
-        def catch_up() -> None:
-            memory.when(statistics_due, gather_statistics, statistics)
-            memory.when(roots_due, refresh_roots, roots)
-
-        # A GPU stops to ask the host at each condition, so an ordinary step meets only one.
-        memory.when(statistics_due | roots_due, catch_up, statistics + roots)
+        gradients = {batch: functools.partial(self._gradient, step, batch) for batch in batches}
+        due = statistics_due & given, roots_due & given
+        self._preconditioner.refresh(step.state, gradients, t, *due, self.statistics_interval)
 
     def _update_matrices(self, step: Step, batches: list[Batch]) -> None:
-        for batch in batches:
-            state = [self.bounded_updates]
-            state += [self._state.momenta[batch]] if batch in self._state.momenta else []
-            run_batch(step, batch, functools.partial(self._update_batch, step, batch), state)
-
-    def _update_batch(self, step: Step, batch: Batch) -> None:
-        memory, (t, rate) = step.memory, step.scalars(batch.dtype)
-        update = self._gradient(step, batch)
-        if (mean := self._state.momenta.get(batch)) is not None:
-            shares = (1 - self.momentum) * have_gradients(step, batch.positions)[:, None, None]
-            share = backend.constant(shares, batch.dtype)
-            memory[mean] = backend.blend(memory[mean], update, share)
-            update = update + self.momentum * (memory[mean] - update)
-        update = self._state.preconditioner.apply(memory, batch, update)
-        gains = self._gains(step, update, batch, t)
-        for i, u, gain in zip(batch.positions, backend.unstack(update), gains, strict=True):
-            if i in step.gradients:
-                self._descend(step, i, u, -rate * gain, rate, batch.dtype)
-
-    def _gains(self, step: Step, update: Tensor, batch: Batch, t: Tensor) -> list[Tensor]:
-        """What to multiply each matrix of the batch by: √t, unless its norm is set or bounded."""
+        positions, dtype = self._preconditioner.positions, self._preconditioner.dtype
+        t = backend.cast(backend.take(step.updates(), positions), dtype)
         if self.statistics_decay < 1 and not self.squared:
             # Statistics that forget stop growing, and so must the factor that undoes their growth.
-            t = backend.scalars.minimum(t, self.statistics_interval / (1 - self.statistics_decay))
-        gain = self._gain(t)
+            t = xp.clip(t, 0.0, self.statistics_interval / (1 - self.statistics_decay))
+        root_t = backend.sqrt(t)
+        for batch in batches:
+            writes = [self.bounded_updates, *([self._momentum_of(batch)] if self.momentum else [])]
+            run_batch(
+                step, batch, functools.partial(self._update_batch, step, batch, root_t), writes
+            )
+
+    def _update_batch(self, step: Step, batch: Batch, root_t: Tensor) -> None:
+        state, preconditioner = step.state, self._preconditioner
+        members, rate = preconditioner.members[batch], backend.scalar(step.rate, batch.dtype)
+        update = g = self._gradient(step, batch)
+        if self.momentum:
+            mean, given = self._momentum_of(batch), step.given(batch.positions)
+            share = 1 - self.momentum
+            if not given.all():
+                share = backend.constant(share * given[:, None, None], batch.dtype)
+            state[mean] = backend.blend(state[mean], g, share)
+            update = g + self.momentum * (state[mean] - g)
+        update = preconditioner.apply(state, batch, update)
+        gains = self._gains(step, update, batch, backend.cast(root_t[members], batch.dtype))
+        if self.squared or self.statistics_decay < 1:
+            squares = backend.reshape(backend.squared_norms(g, (1, 2)), gains.shape)
+            usual = backend.cast(state[preconditioner.usual_sizes][members], batch.dtype)
+            size = backend.sqrt(xp.clip(squares / math.prod(batch.matrix), 0.0, 1e30))
+            gains = gains * vanishing.activity(usual, size)
+        rows = state.rows([update, gains * -rate], range(len(batch.positions)))
+        for i, (u, size) in zip(batch.positions, rows, strict=True):
+            if i in step.gradients:
+                self._descend(step, i, u, size, rate, batch.dtype)
+
+    def _gains(self, step: Step, update: Tensor, batch: Batch, root_t: Tensor) -> Tensor:
+        """Return what to multiply each matrix by: √t, unless its norm is set or bounded."""
+        gain, area = root_t if self.reschedule else xp.ones_like(root_t), math.prod(batch.matrix)
         if self.squared:
-            norm = gain / t**0.5 * (SQUARED_NORM * math.prod(batch.matrix) ** 0.25)
-            return backend.unstack(norm / backend.at_least(backend.norm(update, (1, 2)), 1e-10))
+            squares = backend.reshape(backend.squared_norms(update, (1, 2)), gain.shape)
+            scale = backend.rsqrt(squares + vanishing.TINY) * (SQUARED_NORM * area**0.25)
+            return scale if self.reschedule else scale / root_t
         if self.max_update_ratio is None:
-            return [gain] * len(batch.positions)
-        bound = self.max_update_ratio * self.statistics_interval**0.5
-        bound *= math.prod(batch.matrix) ** 0.25
+            return gain
         # The bound is on √t·U, with or without rescheduling.
-        ratio = backend.norm(update, (1, 2)) * (t**0.5 / bound)
-        step.memory.count(self.bounded_updates, ratio > 1)
-        return backend.unstack(gain / backend.at_least(ratio, 1.0))
+        bound = self.max_update_ratio * self.statistics_interval**0.5 * area**0.25
+        ratio = backend.norm(update, (1, 2)) * root_t / bound
+        step.state.count(self.bounded_updates, ratio > 1)
+        return gain / backend.at_least(ratio, 1.0)
 
     def _descend(
         self, step: Step, i: int, update: Tensor, size: Tensor, rate: Tensor, dtype: str
@@ -230,14 +243,14 @@ class ShampooW(Rescheduled, MatrixOptimizer):
 
         weight, strength = step.weights[i], step.strength([i], dtype) if self.decoupled else None
         update = backend.reshape(update, weight.shape)
-        step.memory.update(step.with_decay(rule, strength, rate), [weight], update)
+        step.state.update(step.with_decay(rule, strength, rate), [weight], update)
 
     def _gradient(self, step: Step, batch: Batch) -> Tensor:
-        """The batch's gradients, with any coupled decay."""
+        """Return the batch's gradients, with any coupled decay."""
 
         def with_decay(i: int, g: Tensor) -> Tensor:
             strength = None if self.decoupled else step.strength([i], batch.dtype)
-            return g if strength is None else g + strength * step.memory[step.weights[i]]
+            return g if strength is None else g + strength * step.state[step.weights[i]]
 
         return stacked_gradients(step, batch, with_decay)
 
@@ -249,8 +262,8 @@ class Shampoo(ShampooW):
     def __init__(
         self,
         learning_rate: Any = 1e-2,
-        weight_decay: float | None = 0.004,
-        epsilon: float = 1e-4,
+        weight_decay: Any = 0.004,
+        epsilon: float | None = None,
         statistics_interval: int = 10,
         root_interval: int = 500,
         block_size: int | None = 1152,

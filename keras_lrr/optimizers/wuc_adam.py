@@ -7,7 +7,7 @@ import keras
 from keras_lrr.optimizers._backend import Tensor
 from keras_lrr.optimizers._core.moments import MomentOptimizer
 from keras_lrr.optimizers._core.step import Rule
-from keras_lrr.schedules import WarmupCosine
+from keras_lrr.schedules import PAPER_PEAK, WarmupCosine
 
 
 @keras.saving.register_keras_serializable(package="keras_lrr")
@@ -18,15 +18,20 @@ class WuCAdam(MomentOptimizer):
 
     Both moments are bias-corrected before epsilon is added. Keras's Adam adds it first, which
     differs when gradients are small. Pass `total_steps`, or `warmup_steps` with
-    `half_period_steps`.
+    `half_period_steps`. It owns its schedule, `optimizer.schedule`, so its rate cannot be set.
 
     >>> optimizer = WuCAdam(total_steps=2000)
     >>> round(float(optimizer.learning_rate), 6)
     0.0001
 
     Args:
-        learning_rate, max_learning_rate, total_steps, cycles, warmup_steps, half_period_steps:
-            See `WarmupCosine`.
+        learning_rate: The rate in a trough of the schedule.
+        max_learning_rate: The rate on a crest. It must be given if `learning_rate` is below
+            its default.
+        total_steps: Length of the run, warm-up included.
+        cycles: Number of troughs in `total_steps`.
+        warmup_steps: Length of the linear warm-up; by default a twentieth of `total_steps`.
+        half_period_steps: Steps from a crest to the next trough.
         beta_1: Decay of the gradient's average, m.
         beta_2: Decay of its square's average, v.
         epsilon: Added to the denominator.
@@ -38,7 +43,7 @@ class WuCAdam(MomentOptimizer):
     def __init__(
         self,
         learning_rate: float = 1e-4,
-        max_learning_rate: float = 1e-2,
+        max_learning_rate: float = PAPER_PEAK,
         *,
         total_steps: int | None = None,
         cycles: int = 3,
@@ -75,8 +80,11 @@ class WuCAdam(MomentOptimizer):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self.schedule.get_config()
 
-    def _rule(self, t: Tensor, rate: Tensor) -> Rule:
-        size, floor = self._corrected(t, rate)
+    def _rule_name(self) -> str:
+        return "WuCAdam"
+
+    def _rule(self, *coefficients: Tensor) -> Rule:
+        size, floor = coefficients
 
         def rule(g: Tensor, w: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, ...]:
             m, v = self._momentum(m, g), self._velocity(v, g)

@@ -167,6 +167,40 @@ def test_a_users_own_set_with_other_keys_and_only_a_train_split(tfds, clean, pix
     assert sorted(both) == examples(clean["x_train"], clean["y_train"])
 
 
+@pytest.mark.parametrize(("dtype", "channels", "top"), [("float32", 1, 0.7), ("uint16", 3, 4095)])
+def test_deep_pixels_equal_those_of_an_npz(dtype, channels, top, tfds, load_arrays, assert_same):
+    x = (top * np.random.default_rng(0).random((12, 5, 5, channels))).astype(dtype)
+    y, image = np.arange(12) % 2, tfds.features.Image(shape=x.shape[1:], dtype=np.dtype(dtype).type)
+    records = [(i, {"image": x[i], "label": y[i]}) for i in range(12)]
+    tfds.dataset_builders.store_as_tfds_dataset(
+        name=f"deep_{dtype}",
+        version="1.0.0",
+        features=tfds.features.FeaturesDict(
+            {"image": image, "label": tfds.features.ClassLabel(num_classes=2)}
+        ),
+        split_datasets={"train": records, "test": records},
+        disable_shuffling=True,
+    )
+    assert_same(
+        data.load(f"deep_{dtype}"),
+        load_arrays({"x_train": x, "y_train": y, "x_test": x, "y_test": y}),
+    )
+
+
+def test_under_another_backend_tensorflow_gets_no_gpu(tfds, monkeypatch):
+    import keras
+    import tensorflow as tf
+
+    calls = []
+    monkeypatch.setattr(
+        tf.config, "set_visible_devices", lambda *arguments: calls.append(arguments)
+    )
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with pytest.raises(data.DataError):
+        data.load("mnist")
+    assert calls == [([], "GPU")]
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [

@@ -11,12 +11,18 @@ import keras
 import numpy as np
 
 from keras_lrr import cli
+from keras_lrr.experiments.reporting import plots
 
 HERE = Path(__file__).parent
 
 
 def run(*arguments):
     return cli.main([str(argument) for argument in arguments])
+
+
+def skip_plots(monkeypatch):
+    for name in ("draw", "draw_time", "draw_trials"):
+        monkeypatch.setattr(plots, name, lambda *_: None)
 
 
 def start(*arguments, prelude="", **environment):

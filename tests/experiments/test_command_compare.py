@@ -1,7 +1,9 @@
 """`compare` and the command's errors, as a user meets them."""
 
 import json
+import subprocess
 import sys
+from pathlib import Path
 
 import filelock
 import keras
@@ -14,6 +16,7 @@ from command_support import (
     plain_model,
     rows,
     run,
+    skip_plots,
     start,
     stored,
     table_rows,
@@ -22,8 +25,8 @@ from command_support import (
 from PIL import Image
 
 import keras_lrr
-from keras_lrr import experiments, models
-from keras_lrr.experiments import plots
+from keras_lrr import data, models
+from keras_lrr.experiments.reporting import plots
 
 
 @pytest.fixture
@@ -31,11 +34,11 @@ def small(tmp_path, monkeypatch):
     """The arguments of a very short run in a temporary working directory, without plots."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(models, "build", plain_model)
-    monkeypatch.setattr(plots, "draw", lambda *_: None)
+    skip_plots(monkeypatch)
     return ["--data", write_images(tmp_path / "images.npz"), "--batch-size", 32, "--epochs", 2]
 
 
-@pytest.mark.backend("tensorflow")
+@pytest.mark.backend("torch")
 def test_the_demo_reaches_95_percent_and_can_be_run_again(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert run("compare") == 0
@@ -48,12 +51,14 @@ def test_the_demo_reaches_95_percent_and_can_be_run_again(tmp_path, monkeypatch,
         assert 95 <= float(row["test_accuracy"]) <= 100
         assert float(row["seconds"]) > 0
         assert len(rows(out / "runs" / row["run"] / "history.csv")) == int(row["epochs"])
-    printed = table_rows(capsys.readouterr().out)
+    printed = table_rows(output := capsys.readouterr().out)
+    assert "AdamW's best test accuracy" in output.splitlines()[-1]
     assert sorted(row["Test accuracy %"] for row in printed) == sorted(
         f"{float(row['test_accuracy']):.2f}" for row in results
     )
-    with Image.open(out / "curves.png") as image:
-        assert np.asarray(image).std() > 10
+    for name in ("curves.png", "time.png"):
+        with Image.open(out / name) as image:
+            assert np.asarray(image).std() > 10
 
     before = contents(out)
     assert run("compare") == 0
@@ -63,10 +68,20 @@ def test_the_demo_reaches_95_percent_and_can_be_run_again(tmp_path, monkeypatch,
 
 @pytest.mark.backend("jax")
 def test_an_npz_trains_without_tensorflow(tmp_path):
-    data = write_images(tmp_path / "images.npz")
-    arguments = ["--data", data, "--epochs", 1, "--optimizers", "adagradw", "--out", tmp_path]
+    file = write_images(tmp_path / "images.npz")
+    arguments = ["--data", file, "--epochs", 1, "--optimizers", "adagradw", "--out", tmp_path]
     finish(start("compare", *arguments, prelude="import sys; sys.modules['tensorflow'] = None"))
     assert [row["status"] for row in rows(tmp_path / "results.csv")] == ["finished"]
+
+
+@pytest.mark.backend("torch")
+def test_help_needs_neither_a_backend_nor_an_extra(tmp_path):
+    for name in ("keras", "numpy", "PIL", "psutil", "matplotlib", "filelock"):
+        (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError")
+    script = Path(sys.executable).with_name("keras-lrr")
+    for command in ([script], [sys.executable, "-m", "keras_lrr", "train"]):
+        text = subprocess.check_output([*command, "--help"], env={"PYTHONPATH": str(tmp_path)})
+        assert text.startswith(b"usage: keras-lrr")
 
 
 @pytest.mark.backend("torch")
@@ -160,9 +175,51 @@ class TestOnOneBackend:
         model = keras.saving.load_model(only_run(tmp_path / "out") / "model.keras")
         assert model.optimizer.get_config()["block_size"] == 4
 
+    def test_results_never_become_data(self, small, tmp_path, monkeypatch):
+        monkeypatch.setattr(plots, "draw", lambda path, *_: Image.new("L", (6, 6)).save(path))
+        for i, image in enumerate(np.load("images.npz")["x_train"][:20]):
+            (tmp_path / "ab"[i % 2]).mkdir(exist_ok=True)
+            Image.fromarray(image[..., 0]).save(f"{'ab'[i % 2]}/{i}.png")
+        before = data.load(".").fingerprint
+        assert run("schedule", "StepDecay(1, 1)") == 0
+        for out in ([], [], ["--out", "mine/first"], ["--out", "a"], ["--out", "."]):
+            assert run("train", *small, "--optimizer", "sgd", "--data", ".", *out) == 0
+            assert data.load(".").fingerprint == before
+
+    @pytest.mark.parametrize("name", ["results.csv", "history.csv", "report.md"])
+    def test_a_file_that_is_open_in_a_spreadsheet(self, small, name, monkeypatch, capsys):
+        def refusing(draft, path, replace=Path.replace):
+            if path.name == name and path.exists():
+                raise PermissionError(13, "The file is being used by another process")
+            return replace(draft, path)
+
+        command = ["compare", *small, "--optimizers", "sgd,adam", "--out", "out"]
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "replace", refusing)
+            assert run(*command) == run(*command, "--seeds", 2) == 0
+        output = capsys.readouterr()
+        assert f"{name} is open in another program" in output.err
+        assert table_rows(output.out)[-1]["Runs"] == "2"
+        assert run(*command, "--seeds", 2) == 0
+        assert [row["status"] for row in rows("out/results.csv")] == ["finished"] * 4
+
+    def test_a_schedules_options_reach_it_under_any_optimizer(self, small, tmp_path):
+        waves = ["--schedule", "warmup-cosine", "--option", "cycles=2", "--option", "beta_1=0.5"]
+        assert run("train", *small, "--optimizer", "adamw", *waves, "--out", "out") == 0
+        optimizer = keras.saving.load_model(only_run(tmp_path / "out") / "model.keras").optimizer
+        assert optimizer.get_config()["learning_rate"]["config"]["cycles"] == 2
+        assert optimizer.beta_1 == 0.5
+
+    def test_evaluation_takes_no_larger_batch_than_training(self, small, monkeypatch):
+        sizes, step = set(), keras.Sequential.test_step
+        spy = lambda model, batch: sizes.add(len(batch[0])) or step(model, batch)  # noqa: E731
+        monkeypatch.setattr(keras.Sequential, "test_step", spy)
+        assert run("train", *small, "--optimizer", "sgd", "--validation", 40) == 0
+        assert sizes == {32, 31}
+
     def test_a_name_is_not_a_formula(self, small, tmp_path):
-        data = write_images(tmp_path / "=SUM(1,2) é.npz")
-        assert run("train", *small, "--optimizer", "sgd", "--data", data, "--out", "out") == 0
+        file = write_images(tmp_path / "=SUM(1,2) é.npz")
+        assert run("train", *small, "--optimizer", "sgd", "--data", file, "--out", "out") == 0
         assert rows(tmp_path / "out/results.csv")[0]["data"].startswith("'=SUM(1,2) é")
 
     @pytest.mark.parametrize(
@@ -174,6 +231,12 @@ class TestOnOneBackend:
             ("compare --data absent.npz", "absent.npz"),
             ("compare --data broken.npz", "broken.npz"),
             ("compare --epochs 0", "--epochs: must be a whole number"),
+            ("compare --seed 3", "unrecognized arguments: --seed 3"),
+            ("compare --epochs 1" + "0" * 400, "epochs must be at most 1,000,000"),
+            ("compare --image-size 100000", "from 1 to 4096"),
+            ("compare --seeds 99999999999", "at most 1000"),
+            ("tune --trials 5000", "trials must be at most 1025"),
+            ("train --optimizer wuc-adam --learning-rate 1e-5", "--max-learning-rate"),
             ("compare --seeds 1.5", "--seeds: must be a whole number"),
             ("compare --validation -1", "validation must be 0 or more"),
             ("compare --augmentation mirror", "Choose from: none"),
@@ -210,9 +273,6 @@ class TestOnOneBackend:
     @pytest.mark.parametrize("module", ["sklearn.datasets", "matplotlib.figure", "filelock"])
     def test_a_missing_extra_gives_one_line(self, tmp_path, monkeypatch, capsys, module):
         monkeypatch.setitem(sys.modules, module, None)
-        for name in ("runner", "report", "plots", "folder"):
-            monkeypatch.delitem(sys.modules, f"keras_lrr.experiments.{name}", raising=False)
-            monkeypatch.delattr(experiments, name, raising=False)
         assert run("compare", "--out", tmp_path) == 2
         [line] = capsys.readouterr().err.splitlines()
         assert "keras-lrr[" in line

@@ -3,12 +3,13 @@
 import keras
 import numpy as np
 import pytest
-from command_support import curves, plain_model, run, stored, weights, write_images
+from command_support import curves, plain_model, run, skip_plots, stored, weights, write_images
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_lrr import data, models
-from keras_lrr.experiments import feed, methods, papers, plots
+from keras_lrr.experiments.config import optimizers, papers, registry
+from keras_lrr.experiments.training import feed
 
 pytestmark = pytest.mark.backend("torch")
 
@@ -30,7 +31,7 @@ def test_a_step_schedule_run_equals_pytorchs(name, tmp_path, monkeypatch):
     # Keras keeps the rate inside SGD's momentum, so the two differ just after the rate drops.
     drop = 3 if name == "sgdm" else 2
     monkeypatch.setattr(models, "build", plain_model)
-    monkeypatch.setattr(plots, "draw", lambda *_: None)
+    skip_plots(monkeypatch)
     file = write_images(tmp_path / "images.npz", train=120)
     recipe = ["--optimizer", name, "--learning-rate", rate, "--weight-decay", 0.05, "--seed", 3]
     length = ["--schedule", "step", "--step-epochs", drop, "--epochs", 3, "--batch-size", 16]
@@ -82,8 +83,8 @@ def test_swin_spares_norms_biases_and_position_tables(name):
     layer = keras.layers.Layer()
     shapes = {"kernel": (2, 2), "bias": (2,), "gamma": (2,), "relative_position_bias": (2, 2)}
     state = [layer.add_weight(shape, "ones", name=name) for name, shape in shapes.items()]
-    optimizer = methods.build_optimizer(recipe, 10)
-    methods.apply_decay(recipe, optimizer, layer)
+    optimizer = optimizers.build_optimizer(recipe, 10)
+    optimizers.apply_decay(recipe, optimizer, layer)
     optimizer.apply([keras.ops.zeros(weight.shape) for weight in state], state)
     assert [weight.numpy().max() for weight in state] == pytest.approx([0.95, 1, 1, 1])
 
@@ -96,7 +97,7 @@ def split(tmp_path_factory):
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.integers(1, 50), st.integers(0, 2), st.lists(st.integers(0, 999)), st.booleans())
 def test_an_index_gives_the_same_batch_in_any_order(split, size, first, picks, kept):
-    recipe = methods.default_recipe("sgd", epochs=3, batch_size=size, augmentation="pad-crop-flip")
+    recipe = registry.default_recipe("sgd", epochs=3, batch_size=size, augmentation="pad-crop-flip")
     arguments = {"seed": 0, "augmentation": "pad-crop-flip", "drop_remainder": True}
     expected = [b for e in range(first, 3) for b in split.batches(size, epoch=e, **arguments)]
     with pytest.MonkeyPatch.context() as patch:

@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from command_support import HERE, contents, rows, run, table_rows
+from command_support import HERE, contents, rows, run, skip_plots, table_rows
 from PIL import Image
 
 from keras_lrr import data
-from keras_lrr.experiments import methods, papers, plots, records
+from keras_lrr.experiments.config import optimizers, papers
+from keras_lrr.experiments.reporting import plots
+from keras_lrr.experiments.storage import records
 
-pytestmark = pytest.mark.backend("jax")
+pytestmark = pytest.mark.backend("torch")
 
 
 def cell(experiment, name):
@@ -34,7 +36,7 @@ def cell(experiment, name):
 )
 def test_a_dry_run_lists_the_papers_runs(name, count, epochs, batch, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(data, "load")
+    monkeypatch.setattr(data, "load", None)
     assert run("reproduce", name, "--dry-run") == 0
     listed = table_rows(capsys.readouterr().out)
     assert len({row["Run"] for row in listed}) == len(listed) == count
@@ -63,7 +65,7 @@ def test_every_recipe_builds_and_tables_agree_on_the_cells_they_share():
             first = seen.setdefault((experiment.study, entry.name), entry)
             assert first.recipe == entry.recipe
             assert first.accuracy == entry.accuracy or not entry.accuracy
-            assert not methods.build_optimizer(entry.recipe, 100).built
+            assert not optimizers.build_optimizer(entry.recipe, 100).built
 
 
 def test_what_a_paper_states_is_apart_from_our_choices():
@@ -84,7 +86,7 @@ def test_what_a_paper_states_is_apart_from_our_choices():
 @pytest.mark.parametrize(("epochs", "drop"), [(200, 60), (20, 6)])
 def test_the_step_schedule_keeps_its_shape_in_a_shorter_run(epochs, drop):
     recipe = cell("lrr-table1", "cifar100-resnet18-adagradw-step").recipe.override(epochs=epochs)
-    schedule = methods.build_schedule(recipe, 390)
+    schedule = optimizers.build_schedule(recipe, 390)
     steps = [0, drop * 390 - 1, drop * 390, 3 * drop * 390 - 1, epochs * 390 - 1]
     rates = [float(schedule(step)) / recipe.learning_rate for step in steps]
     assert rates == pytest.approx([1, 1, 0.1, 0.01, 0.001], rel=1e-4)
@@ -119,7 +121,7 @@ def test_a_format_1_folder_gives_its_report(old):
 
 
 def test_a_format_1_folder_takes_further_runs(old, monkeypatch, capsys):
-    monkeypatch.setattr(plots, "draw", lambda *_: None)
+    skip_plots(monkeypatch)
     before = contents(old / "runs/mnist-mlp-adam-seed0")
     arguments = ["--datasets", "mnist", "--data", "digits", "--epochs", 2, "--seeds", 1]
     assert run("reproduce", "wuc-table3", *arguments, "--optimizers", "sgd,adam", "--out", old) == 0
@@ -129,7 +131,7 @@ def test_a_format_1_folder_takes_further_runs(old, monkeypatch, capsys):
 
 
 def test_a_full_run_on_the_papers_data_has_no_note(old, monkeypatch):
-    monkeypatch.setattr(plots, "draw", lambda *_: None)
+    skip_plots(monkeypatch)
     record = records.read(old / "runs/mnist-mlp-adam-seed0")
     sizes = {"input_shape": [28, 28, 1], "train": 55000, "validation": 5000, "test": 10000}
     recipe = record.recipe.override(data="mnist", epochs=100, validation=5000)
@@ -144,9 +146,9 @@ def test_a_full_run_on_the_papers_data_has_no_note(old, monkeypatch):
 @pytest.mark.parametrize(
     ("before", "after", "message"),
     [
-        ('"format": 1', '"format": 2', "it has format 2"),
+        ('"format": 1', '"format": 3', "it has format 3"),
         ('"recipe"', '"recip', "Cannot read the run"),
-        ('"epochs": 2', '"epochs": 9', "was run with epochs"),
+        ('"epochs": 2', '"epochs": 1', "was run with epochs"),
     ],
 )
 def test_a_record_that_does_not_fit_is_refused(old, capsys, before, after, message):
@@ -161,8 +163,8 @@ def test_gpu_use_is_drawn_against_time(old, monkeypatch):
     record = records.read(old / "runs/mnist-mlp-adam-seed0")
     for epoch, percent in zip(record.history, (40.0, 90.0), strict=True):
         epoch.update(seconds=2.0, gpu_percent=percent)
-    figures, figure = [], plots.Figure
-    monkeypatch.setattr(plots, "Figure", lambda **k: figures.append(figure(**k)) or figures[0])
+    figures, figure = [], plots.new_figure
+    monkeypatch.setattr(plots, "new_figure", lambda **k: figures.append(figure(**k)) or figures[0])
     plots.draw(old / "curves.png", "$not maths$", {"Adam": [record]})
     panels = {axes.get_title(): axes for axes in figures[0].axes}
     assert panels["GPU use, %"].lines[0].get_xydata().tolist() == [[2, 40], [4, 90]]

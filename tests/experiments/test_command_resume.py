@@ -1,5 +1,6 @@
 """A run that is stopped continues to the result of one that is not."""
 
+import shutil
 import threading
 import time
 
@@ -7,11 +8,13 @@ import keras
 import numpy as np
 import pytest
 from command_support import (
+    HERE,
     curves,
     only_run,
     plain_model,
     rows,
     run,
+    skip_plots,
     start,
     stored,
     weights,
@@ -19,13 +22,13 @@ from command_support import (
 )
 
 from keras_lrr import models
-from keras_lrr.experiments import checkpoint, plots, training
+from keras_lrr.experiments.training import checkpoint, loop
 
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
     """Shuffling and augmentation add their randomness to that of dropout."""
-    monkeypatch.setattr(plots, "draw", lambda *_: None)
+    skip_plots(monkeypatch)
     data = write_images(tmp_path / "images.npz")
     return ["train", "--data", data, "--batch-size", 32, "--augmentation", "pad-crop-flip"]
 
@@ -39,8 +42,8 @@ def small_model(name, input_shape, classes):
 def interrupt_after(monkeypatch, epochs, arguments):
     save = checkpoint.Saver.save
 
-    def save_then_stop(saver, model, record):
-        save(saver, model, record)
+    def save_then_stop(saver, model, record, extras):
+        save(saver, model, record, extras)
         if len(record.history) == epochs:
             raise KeyboardInterrupt
 
@@ -126,6 +129,26 @@ class TestOnOneBackend:
         assert run(*command, "--out", tmp_path / "broken") == 0
         assert_same(tmp_path / "whole", tmp_path / "broken")
 
+    def test_bfloat16_variables(self, command, tmp_path, monkeypatch):
+        layers = [keras.layers.Flatten(), keras.layers.Dense(3, dtype="bfloat16")]
+        keras.Sequential([keras.Input((6, 6, 1)), *layers]).save(tmp_path / "net.keras")
+        command += ["--model", tmp_path / "net.keras", "--optimizer", "adagradw"]
+        assert run(*command, "--out", tmp_path / "whole") == 0
+        interrupt_after(monkeypatch, 1, [*command, "--out", tmp_path / "broken"])
+        assert run(*command, "--out", tmp_path / "broken") == 0
+        assert_same(tmp_path / "whole", tmp_path / "broken")
+
+    def test_a_run_that_release_0_2_0_left_unfinished(self, tmp_path, monkeypatch, capsys):
+        """That release, had it gone on, would have ended with this loss."""
+        skip_plots(monkeypatch)
+        monkeypatch.setattr(models, "build", plain_model)
+        out = shutil.copytree(HERE / "format1-unfinished", tmp_path / "out")
+        arguments = ["--data", write_images(tmp_path / "images.npz"), "--batch-size", 32]
+        assert run("train", *arguments, "--epochs", 6, "--out", out) == 0
+        assert "resuming after epoch 3" in capsys.readouterr().out
+        assert stored(out)["recipe"]["options"] == {"block_size": 128, "epsilon": 1e-4}
+        assert stored(out)["test_loss"] == pytest.approx(1.0587, rel=1e-3)
+
     def test_a_damaged_checkpoint_is_named_and_kept(self, command, tmp_path, monkeypatch, capsys):
         interrupt_after(monkeypatch, 1, [*command, "--out", tmp_path])
         file = only_run(tmp_path) / checkpoint.FILE
@@ -144,11 +167,11 @@ class TestOnOneBackend:
 
     def test_a_slow_disk_does_not_hold_training_up(self, command, tmp_path, monkeypatch):
         trained, written, savez = threading.Event(), [], np.savez
-        on_epoch_end = training._Recorder.on_epoch_end
+        on_epoch_end = loop._Recorder.on_epoch_end
 
-        def slow(*arrays, history):
+        def slow(*arrays, **texts):
             written.append(trained.wait(30))
-            savez(*arrays, history=history)
+            savez(*arrays, **texts)
 
         def note(recorder, epoch, logs):
             on_epoch_end(recorder, epoch, logs)
@@ -156,6 +179,6 @@ class TestOnOneBackend:
                 trained.set()
 
         monkeypatch.setattr(np, "savez", slow)
-        monkeypatch.setattr(training._Recorder, "on_epoch_end", note)
+        monkeypatch.setattr(loop._Recorder, "on_epoch_end", note)
         assert run(*command, "--epochs", 6, "--out", tmp_path) == 0
         assert written in ([True], [True, True])

@@ -4,7 +4,9 @@ import os
 import socket
 import sys
 import time
+from types import SimpleNamespace
 
+import keras
 import numpy as np
 import pytest
 from command_support import (
@@ -12,6 +14,7 @@ from command_support import (
     finish,
     plain_model,
     run,
+    skip_plots,
     start,
     stored,
     weights,
@@ -19,7 +22,7 @@ from command_support import (
 )
 
 from keras_lrr import models
-from keras_lrr.experiments import devices, machine, plots
+from keras_lrr.experiments.training import devices, machine
 
 ON_LOOPBACK = """
 import functools, jaxlib._jax as jaxlib
@@ -30,12 +33,12 @@ import command_support, keras_lrr.models
 keras_lrr.models.build = command_support.plain_model
 """
 STOP_AFTER_ONE_EPOCH = """
-from keras_lrr.experiments import training
-on_epoch_end = training._Recorder.on_epoch_end
+from keras_lrr.experiments.training import loop
+on_epoch_end = loop._Recorder.on_epoch_end
 def stop(*arguments):
     on_epoch_end(*arguments)
     raise KeyboardInterrupt
-training._Recorder.on_epoch_end = stop
+loop._Recorder.on_epoch_end = stop
 """
 
 
@@ -43,7 +46,7 @@ training._Recorder.on_epoch_end = stop
 def command(tmp_path, monkeypatch):
     """31 test images fill no batch and divide among no devices. SGD shows a wrong scale."""
     monkeypatch.setattr(models, "build", plain_model)
-    monkeypatch.setattr(plots, "draw", lambda *_: None)
+    skip_plots(monkeypatch)
     data = write_images(tmp_path / "images.npz", train=100)
     settings = ["--optimizer", "sgdm", "--weight-decay", 0.01, "--epochs", 3, "--batch-size", 24]
     return ["train", "--data", data, *settings]
@@ -135,10 +138,31 @@ def test_gpu_use_is_the_mean_of_the_numbers_that_nvidia_smi_prints(tmp_path, mon
     program.write_text(f"#!{sys.executable}\nprint('80\\n[N/A]\\n91')\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    meter = machine.GpuMeter(enabled=True)
+    meter = machine.GpuMeter(gpus=1)
     deadline = time.monotonic() + 30
     while len(meter._samples) < 2 and time.monotonic() < deadline:
         time.sleep(0.01)
     meter.close()
     assert meter.read() == 85.5
     assert meter.read() is None
+
+
+@pytest.mark.backend("torch")
+def test_precision_and_the_record_follow_the_device_in_use(command, tmp_path, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device=None: "Tesla T4")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        assert devices.find().names == ["cpu"]
+        patch.setattr(keras.ops, "zeros", lambda _: SimpleNamespace(device=torch.device("cuda")))
+        old_gpu = devices.find()
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(devices, "find", lambda count: old_gpu)
+    assert run(*command, "--out", tmp_path) == 0
+    record = stored(tmp_path)
+    assert (record["recipe"]["precision"], record["machines"][0]["devices"]) == (
+        "float32",
+        ["Tesla T4"],
+    )

@@ -5,11 +5,21 @@ import json
 import keras
 import numpy as np
 import pytest
-from command_support import contents, plain_model, rows, run, stored, table_rows, write_images
+from command_support import (
+    contents,
+    plain_model,
+    rows,
+    run,
+    skip_plots,
+    stored,
+    table_rows,
+    write_images,
+)
 
 import keras_lrr
 from keras_lrr import data, models
-from keras_lrr.experiments import guide, methods, network, plots, training
+from keras_lrr.experiments.config import guide, optimizers, registry
+from keras_lrr.experiments.training import loop, network
 
 pytestmark = pytest.mark.backend("torch")
 
@@ -18,7 +28,7 @@ pytestmark = pytest.mark.backend("torch")
 def small(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(models, "build", plain_model)
-    monkeypatch.setattr(plots, "draw", lambda *_: None)
+    skip_plots(monkeypatch)
     return ["--data", write_images("images.npz", train=160), "--batch-size", 48, "--epochs", 4]
 
 
@@ -76,14 +86,14 @@ def test_a_stopped_search_ends_as_an_unbroken_one(small, tmp_path, monkeypatch, 
     assert run(*command, "--trials", 7, "--out", "whole") == 0
     expected = capsys.readouterr().out.splitlines()[-1]
 
-    on_epoch_end, calls = training._Recorder.on_epoch_end, iter(range(1000))
+    on_epoch_end, calls = loop._Recorder.on_epoch_end, iter(range(1000))
 
     def interrupt(self, epoch, logs):
         on_epoch_end(self, epoch, logs)
         if next(calls) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(training._Recorder, "on_epoch_end", interrupt)
+    monkeypatch.setattr(loop._Recorder, "on_epoch_end", interrupt)
     assert run(*command, "--trials", 6, "--out", "broken") == 130
     assert run(*command, "--trials", 6, "--out", "broken") == 0
     assert "resuming after epoch 2" in capsys.readouterr().out
@@ -107,11 +117,11 @@ def test_the_test_set_has_no_say(small, tmp_path, capsys):
     assert "--validation cannot be 0" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", methods.METHODS)
+@pytest.mark.parametrize("name", registry.METHODS)
 def test_the_line_to_paste_makes_the_runs_optimizer(name):
-    recipe = guide.settle(methods.default_recipe(name), 100, 1000, accelerated=False)
-    optimizer = pasted(f"optimizer = {methods.as_python(recipe, 100)}")
-    expected = methods.build_optimizer(recipe, 100)
+    recipe = guide.complete(registry.default_recipe(name), 100, 1000, accelerated=False)
+    optimizer = pasted(f"optimizer = {optimizers.as_python(recipe, 100)}")
+    expected = optimizers.build_optimizer(recipe, 100)
     assert type(optimizer) is type(expected)
     assert optimizer.get_config() | {"name": ""} == expected.get_config() | {"name": ""}
 
@@ -119,15 +129,15 @@ def test_the_line_to_paste_makes_the_runs_optimizer(name):
 @pytest.mark.parametrize(("steps", "product"), [(30, 1e-3), (40_000, 1e-3), (400_000, 1e-4)])
 def test_the_guides_decay_follows_the_rate_and_the_runs_length(steps, product):
     for name, rate in (("shampoow", "learning_rate"), ("wuc-adam", "max_learning_rate")):
-        recipe = methods.default_recipe(name, epochs=10, **{rate: 0.02})
-        decay = guide.settle(recipe, steps // 10, 1000, accelerated=True).weight_decay
+        recipe = registry.default_recipe(name, epochs=10, **{rate: 0.02})
+        decay = guide.complete(recipe, steps // 10, 1000, accelerated=True).weight_decay
         assert decay == pytest.approx(product / 0.02)
 
 
 @pytest.mark.parametrize(("weights", "rate"), [(10, 1e-2), (2_236_000, 3.2e-3), (10**9, 1e-3)])
 def test_the_guides_rate_falls_with_the_models_size(weights, rate):
     for name in ("adamw", "wuc-adam"):
-        assert guide.settle(methods.default_recipe(name), 9, weights, False).peak_rate == rate
+        assert guide.complete(registry.default_recipe(name), 9, weights, False).peak_rate == rate
 
 
 def test_a_named_model_is_sized_for_its_data():
@@ -154,18 +164,19 @@ def test_the_guide_fills_in_only_what_was_not_given(small, tmp_path, arguments, 
     [(["compare", "--optimizers", "shampoow"], ["--seeds", 2]), (["train"], ["--seed", 1])],
 )
 def test_a_folder_keeps_the_defaults_that_it_began_with(small, tmp_path, command, more):
-    """Release 0.1.0 chose another rate, decay and block size, and wrote two keys fewer."""
+    """Release 0.1.0 chose another rate, decay and block size, and wrote fewer keys."""
     command = [*command, *small, "--out", "out"]
     assert run(*command) == 0
     file = tmp_path / "out/runs/shampoow-seed0/run.json"
     record = json.loads(file.read_text())
     assert record.pop("guided") == ["learning_rate", "weight_decay", "block_size"]
-    del record["model_fingerprint"]
+    for key in ("model_fingerprint", "label", "epochs_done", "monitor", "preprocessing"):
+        del record[key]
     old = {"learning_rate": 0.01, "weight_decay": 0.004, "options": {}}
-    file.write_text(json.dumps(record | {"recipe": record["recipe"] | old}))
+    file.write_text(json.dumps(record | {"format": 1, "recipe": record["recipe"] | old}))
     assert run(*command, *more) == 0
     added = json.loads((tmp_path / "out/runs/shampoow-seed1/run.json").read_text())
-    assert old.items() <= added["recipe"].items()
+    assert (old | {"options": {"epsilon": 1e-4}}).items() <= added["recipe"].items()
 
 
 def test_a_setting_that_was_given_is_not_taken_for_a_default(small, capsys):

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from keras_lrr.experiments import records
 from keras_lrr.experiments.errors import ExperimentError
+from keras_lrr.experiments.storage import records
 
 pytestmark = pytest.mark.backend("torch")
-RUN = min(Path(__file__).parent.rglob("history.csv")).parent
+RUN = Path(__file__).parent / "format1" / "runs" / "mnist-mlp-adam-seed0"
 
 
 def resaved(tmp_path, prefix):
@@ -26,3 +26,12 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
 def test_a_title_above_the_header_is_named(tmp_path):
     with pytest.raises(ExperimentError, match="must start with the line epoch,"):
         resaved(tmp_path, "My run\r\n")
+
+
+def test_a_history_that_is_cut_short_anywhere_is_named(tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    whole = (run / "history.csv").read_bytes().rstrip()
+    for length in range(len(whole)):
+        (run / "history.csv").write_bytes(whole[:length])
+        with pytest.raises(ExperimentError, match=r"history\.csv"):
+            records.read(run)

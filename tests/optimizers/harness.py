@@ -26,7 +26,18 @@ SETTINGS = {
     "RAdam": {"learning_rate": 0.01},
     "AdaBelief": {"learning_rate": 0.01},
 }
-every_optimizer = pytest.mark.parametrize("name", SETTINGS)
+on_torch = pytest.mark.backend("torch")
+
+
+def cases(*everywhere, of=SETTINGS):
+    """All the optimizers on torch, which compiles nothing, and those named on every backend."""
+    names = [name if name in everywhere else pytest.param(name, marks=on_torch) for name in of]
+    return pytest.mark.parametrize("name", names)
+
+
+every_optimizer = cases("ShampooW-extras")
+every_kind = cases("AutoShampoo", "ShampooW-extras", "AdaGradW", "WuCAdam")
+OURS = ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"]
 
 # A vector and a matrix each of packed and of unpacked size.
 SHAPES = [(3,), (7, 4), (5000,), (1025, 5)]
@@ -39,6 +50,11 @@ def kind(name):
 
 def make(name, **overrides):
     return kind(name)(**{"weight_decay": 0.1, **SETTINGS[name], **overrides})
+
+
+def counter(optimizer):
+    """The variable that counts each weight's updates."""
+    return next(v for v in optimizer.variables if v.name == "updates")
 
 
 def problem(shapes=SHAPES, steps=7, scale=1.0, seed=0):

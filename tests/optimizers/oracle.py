@@ -45,13 +45,13 @@ class AdaGrad:
 
 class Shampoo(AdaGrad):
     def __init__(self, w, config):
-        super().__init__(w, config, h0=1e-10)
+        super().__init__(w, config, h0=1e-10 if config["epsilon"] else 1e-300)
         self.shape = matrix_shape(self.w.shape)
         self.bounded = self.mean = 0
         if self.shape:
             self.blocks = [blocks(side, config["block_size"]) for side in self.shape]
             self.roots = [[np.eye(b.stop - b.start) for b in side] for side in self.blocks]
-            self.factors = [[config["epsilon"] * eye for eye in side] for side in self.roots]
+            self.factors = [[(config["epsilon"] or 0) * eye for eye in side] for side in self.roots]
 
     def direction(self, g, t):
         if not self.shape:
@@ -60,12 +60,17 @@ class Shampoo(AdaGrad):
         if t < c["statistics_interval"] or t % c["statistics_interval"] == 0:
             for side, rows in enumerate((g, g.T)):
                 for factor, block in zip(self.factors[side], self.blocks[side], strict=True):
-                    start = c["epsilon"] * np.eye(len(factor))
+                    start = (c["epsilon"] or 0) * np.eye(len(factor))
                     factor[:] = start + c["statistics_decay"] * (factor - start)
                     factor += rows[block] @ rows[block].T
         if (t < c["root_interval"] and math.log2(t).is_integer()) or t % c["root_interval"] == 0:
-            floor, power = c["epsilon"], -0.5 if c["squared"] else -0.25
-            self.roots = [[inverse_root(f, floor, power) for f in side] for side in self.factors]
+            power = -0.5 if c["squared"] else -0.25
+            for side, factors in enumerate(self.factors):
+                added = 0 if c["epsilon"] else 1e-4 * sum(map(np.trace, factors)) / g.shape[side]
+                self.roots[side] = [
+                    inverse_root(f + added * np.eye(len(f)), c["epsilon"] or added, power)
+                    for f in factors
+                ]
         beta = c["momentum"]
         self.mean = beta * self.mean + (1 - beta) * g
         u = beta * self.mean + (1 - beta) * g
@@ -150,13 +155,15 @@ def clipped(gradients, config):
     return {i: np.clip(g, -limit, limit) for i, g in gradients}
 
 
-def run(optimizer, weights, history, excluded=(), first_step=1):
+def run(optimizer, weights, history, excluded=(), first_step=1, seen=0):
     """The oracle of each weight after `history`, a list of gradients (or None) for each step."""
     config = optimizer.get_config()
     oracles = [RULES[type(optimizer).__name__](w, config) for w in weights]
+    counts = [seen] * len(weights)
     for t, gradients in enumerate(history, first_step):
         rate = warmup_cosine(t - 1, config) if "cycles" in config else config["learning_rate"]
         given = [(i, np.array(g, "float64")) for i, g in enumerate(gradients) if g is not None]
         for i, g in clipped(given, config).items():
-            oracles[i].step(g, t, rate, 0 if i in excluded else config["weight_decay"] or 0)
+            counts[i] += 1
+            oracles[i].step(g, counts[i], rate, 0 if i in excluded else config["weight_decay"] or 0)
     return oracles

@@ -59,15 +59,15 @@ class Diagonal:
 class AutoShampoo:
     def __init__(self, w, matrix, table=False):
         self.w, self.matrix, self.table = np.array(w, "float64"), matrix, table
-        self.t = self.v = self.usual = self.m = 0
+        self.v = self.usual = self.m = 0
         if matrix:
             (m, n), axes = matrix, sum(axis > 1 for axis in self.w.shape)
             cuts = cut(m, table or (m > 6 * n and axes == 2)), cut(n, n > 6 * m)
             cuts = (None, None) if n == 1 else cuts
             self.left, self.right = (Blocks(parts) if parts else Diagonal() for parts in cuts)
 
-    def step(self, g, _, rate, decay):
-        self.t = t = self.t + 1
+    def step(self, g, t, rate, decay):
+        self.t = t
         size = np.sqrt(np.mean(g * g)) if self.matrix else np.abs(g)
         self.v = self.v + max(0.02, 1 / t) * (size**2 - self.v)
         bounded = np.where(self.usual > 0, np.minimum(size, 100 * self.usual), size)
@@ -78,9 +78,9 @@ class AutoShampoo:
         if self.matrix:
             u = self.direction(g.reshape(self.matrix), size, activity, decay)
         else:
-            u = 40 * g / np.sqrt(self.v + 1e-300)
+            u = 15 * g / np.sqrt(self.v + 1e-300)
         fade = min(1, 200 / t)
-        u, lead = activity * min(1, t / 20) * fade**0.65 * u, 0.2 * fade**0.35
+        u, lead = activity * min(1, t / 50) * fade**0.65 * u, 0.2 * fade**0.35
         self.m = (self.m + u) * t / (t + 3 * activity)
         self.w = self.w - rate * (lead * u + (1 - lead) * 3 * activity / t * self.m)
 

@@ -9,7 +9,8 @@ import keras
 import numpy as np
 from harness import SETTINGS, array, fit, make, small_data
 
-FOLDER = Path(__file__).with_name("saved") / "format-1"
+SAVED = Path(__file__).with_name("saved")
+FOLDER = SAVED / "format-2"
 DATA = small_data(60, tokens=True)
 
 
@@ -17,12 +18,13 @@ def outputs(model):
     return array(model(DATA[0]))
 
 
-def continued():
+def continued(folder=FOLDER):
     """By name, each saved model's outputs after one more epoch."""
-    return {name: y for file in FOLDER.glob("continued*.npz") for name, y in np.load(file).items()}
+    return {name: y for file in folder.glob("continued*.npz") for name, y in np.load(file).items()}
 
 
 if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
     for name in SETTINGS.keys() - continued().keys():
         # One variable too large to be packed, and two matrices of one shape.
         table = keras.layers.Embedding(4100, 1, "zeros")

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import harness
 import keras
 import numpy as np
 import pytest
@@ -11,12 +12,10 @@ from harness import BACKEND, SETTINGS, every_optimizer, kind, make
 
 import keras_lrr
 
-pytestmark = pytest.mark.core
-
 SHAMPOO = {
     "learning_rate": 1e-2,
     "weight_decay": 0.004,
-    "epsilon": 1e-4,
+    "epsilon": None,
     "statistics_interval": 10,
     "root_interval": 500,
     "block_size": 1152,
@@ -100,6 +99,7 @@ def test_a_schedule_survives_the_config():
     assert float(copy.learning_rate) == 0.25
 
 
+@harness.on_torch
 def test_importing_loads_only_keras():
     code = (
         "import sys, keras; before = set(sys.modules); import keras_lrr;"

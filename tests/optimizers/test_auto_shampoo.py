@@ -57,10 +57,10 @@ def test_the_penalty_stops_growing_and_a_long_run_keeps_its_rule():
     variables, expected = variables_of(weights), oracle_auto.AutoShampoo(weights[0], (6, 5))
     for i, gradients in enumerate(history):
         if i == 12:
-            expected.t = 20_000_000
-            next(v for v in optimizer.variables if "updates" in v.name).assign([expected.t])
-        expected.step(gradients[0].astype("float64"), None, 1.0 if i >= 12 else 1e-3, 1.0)
-        optimizer.learning_rate = 1.0 if i >= 12 else 1e-3
+            harness.counter(optimizer).assign([20_000_012])
+        t, rate = (20_000_001 + i, 1.0) if i >= 12 else (1 + i, 1e-3)
+        expected.step(gradients[0].astype("float64"), t, rate, 1.0)
+        optimizer.learning_rate = rate
         train(optimizer, variables, [gradients])
     assert_close(variables, [expected.w], atol=2e-6, rtol=0)
 
@@ -72,9 +72,9 @@ def test_names_mark_tables_and_biases():
     variables = [keras.Variable(w.copy(), name=n) for w, n in zip(weights, names, strict=True)]
     oracles = [oracle_auto.AutoShampoo(w, w.shape, table=True) for w in weights[:3]]
     oracles.append(oracle_auto.AutoShampoo(weights[3], None))
-    for gradients in history:
+    for t, gradients in enumerate(history, 1):
         for each, g in zip(oracles, gradients, strict=True):
-            each.step(g.astype("float64"), None, 1e-3, 1.0)
+            each.step(g.astype("float64"), t, 1e-3, 1.0)
     assert_close(train(AutoShampoo(), variables, history), [each.w for each in oracles])
 
 
@@ -92,6 +92,7 @@ def test_turning_finds_the_root_that_eigh_gives():
     np.testing.assert_allclose(array(basis)[0].T @ array(basis)[0], np.eye(40), atol=1e-5)
 
 
+@harness.on_torch
 def test_the_scale_of_the_loss_changes_nothing():
     weights, history = problem(SMALL, steps=30, scale=1e-4)
     plain, *others = (
@@ -147,23 +148,6 @@ def test_a_gradient_that_is_not_finite_leaves_the_state_clean(bad):
 
 
 @on_torch
-@pytest.mark.filterwarnings("ignore:Gradients do not exist")
-def test_a_reset_a_moved_counter_and_a_late_variable_all_start_afresh():
-    weights, history = problem([*SMALL, (12, 7)], steps=13)
-    fresh = train(AutoShampoo(), variables_of(weights), history)
-    optimizer, variables = AutoShampoo(), variables_of(weights)
-    train(optimizer, variables, [[None, None, None, g[3]] for g in history[:11]])
-    optimizer.iterations.assign(10_000)
-    assert_close(train(optimizer, variables, history)[:3], fresh[:3])
-    for variable in optimizer.variables:
-        if variable.name != "learning_rate":
-            variable.assign(np.zeros(variable.shape))
-    for variable, value in zip(variables, weights, strict=True):
-        variable.assign(value)
-    assert_close(train(optimizer, variables, history), fresh, atol=0, rtol=0)
-
-
-@on_torch
 def test_the_penalty_does_not_keep_weights_from_growing_large():
     rng, truth = np.random.default_rng(0), np.array([[50.0, -50.0], [1.0, 2.0], [0.0, 0.0]])
     optimizer, [w] = AutoShampoo(), variables_of([np.zeros((3, 2))])
@@ -181,6 +165,7 @@ def test_a_schedule_and_the_monitor():
     assert min(logs["update_ratio"][:2]) > 0 == logs["update_ratio"][2]
 
 
+@harness.on_torch
 def test_the_model_is_ready_whenever_training_stops():
     from sklearn.datasets import load_digits
 

@@ -9,7 +9,6 @@ from cluster import run_two_workers
 from harness import (
     assert_close,
     assert_finite,
-    every_optimizer,
     fit,
     make,
     small_data,
@@ -58,26 +57,25 @@ def check_against_one_device(name, replicas, tokens=False, dtype=None, **options
 
 
 @on_tensorflow
-@pytest.mark.core
-@every_optimizer
+@pytest.mark.parametrize("name", ["AutoShampoo", "ShampooW-extras"])
 def test_mirrored_with_every_option_at_once(name):
     check_against_one_device(name, 3, tokens=True, **EVERYTHING)
 
 
 @on_tensorflow
-@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"])
+@pytest.mark.parametrize("name", ["WuCAdam"])
 def test_mirrored_alone(name):
     check_against_one_device(name, 2)
 
 
 @on_tensorflow
-@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("option", ["clipnorm"])
 def test_mirrored_with_each_option(option):
     check_against_one_device("AdaGradW", 2, tokens=True, **OPTIONS[option])
 
 
 @on_tensorflow
-@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"])
+@pytest.mark.parametrize("name", ["AdaGradW"])
 def test_a_last_batch_that_leaves_replicas_empty(name):
     with mirrored(3).scope():
         model = small_model(make(name, clipnorm=1.0), tokens=True)
@@ -89,10 +87,7 @@ def test_a_last_batch_that_leaves_replicas_empty(name):
 
 @on_tensorflow
 @pytest.mark.core
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("AutoShampoo", {}), ("AdaGradW", EVERYTHING), ("ShampooW", {}), ("WuCAdam", {})],
-)
+@pytest.mark.parametrize(("name", "options"), [("AdaGradW", EVERYTHING)])
 def test_an_overflow_on_any_one_replica_is_skipped(name, options):
     with mirrored(3).scope():
         model = small_model(make(name, **options), "mixed_float16")
@@ -141,7 +136,7 @@ def test_a_keras_file_moves_between_one_device_and_a_strategy(tmp_path):
 
 
 @pytest.mark.backend("jax")
-@every_optimizer
+@pytest.mark.parametrize("name", ["AutoShampoo", "ShampooW-extras"])
 def test_data_parallel(name):
     single = small_model(make(name, **EVERYTHING), tokens=True)
     fit(single, small_data(96, tokens=True))

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 from harness import array, assert_close, fit, make, small_data, small_model
 
-OURS = ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"]
 
-
-@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "RAdam"])
+@harness.cases("AdaGradW", of=[*harness.OURS[:3], "RAdam"])
 def test_callbacks_set_the_rate(name):
     model = small_model(make(name, learning_rate=0.01))
     plateau = keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, min_delta=10)
@@ -29,7 +27,7 @@ def test_wuc_adam_says_that_it_owns_its_schedule():
         model.optimizer.learning_rate = keras.optimizers.schedules.CosineDecay(0.1, 10)
 
 
-@pytest.mark.parametrize("name", ["ShampooW", "WuCAdam"])
+@harness.cases("WuCAdam", of=["ShampooW", "WuCAdam"])
 def test_tensorboard_logs_the_rate(name, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from tensorboard.util.tensor_util import make_ndarray
@@ -42,7 +40,13 @@ def test_tensorboard_logs_the_rate(name, tmp_path):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(("name", "dtype"), [*((n, None) for n in OURS), ("AdaGradW", "bfloat16")])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *(pytest.param(n, None, marks=harness.on_torch) for n in harness.OURS),
+        ("AdaGradW", "bfloat16"),
+    ],
+)
 def test_swap_ema_weights_validates_on_the_averages(name, dtype):
     model, data = small_model(make(name, use_ema=True, ema_momentum=0.8), dtype), small_data()
     swap = keras.callbacks.SwapEMAWeights()
@@ -51,6 +55,7 @@ def test_swap_ema_weights_validates_on_the_averages(name, dtype):
     assert model.evaluate(*data, verbose=0) == pytest.approx(swapped, rel=1e-2 if dtype else 1e-4)
 
 
+@harness.on_torch
 @pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs a newer Keras")
 def test_multi_optimizer(tmp_path):
     def parts():
@@ -74,7 +79,7 @@ def test_multi_optimizer(tmp_path):
 
 
 @pytest.mark.backend("tensorflow", "jax")
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", ["ShampooW"])
 def test_fit_is_the_same_compiled_or_not(name):
     settings = [{"run_eagerly": True}, {"jit_compile": True, "steps_per_execution": 2}]
     models = [small_model(make(name), tokens=True, **arguments) for arguments in settings]

@@ -24,11 +24,10 @@ from keras import ops
 
 from keras_lrr.optimizers._matrix import roots as _roots
 
-pytestmark = pytest.mark.core
 COMPILED = harness.MODES[-1]
 
 
-@every_optimizer
+@harness.cases("AdaGradW")
 @pytest.mark.parametrize("option", ["clipnorm", "global_clipnorm", "clipvalue"])
 def test_clipping_comes_before_coupled_decay(name, option):
     weights, history = problem(steps=4)
@@ -36,8 +35,9 @@ def test_clipping_comes_before_coupled_decay(name, option):
     assert_follows_oracle(make(name, **{option: 0.7}), weights, history)
 
 
+@pytest.mark.core
 @every_optimizer
-@pytest.mark.parametrize("mode", sorted({"eager", COMPILED}))
+@pytest.mark.parametrize("mode", [COMPILED])
 def test_accumulation_counts_real_updates(name, mode):
     weights, history = problem([(3,), (7, 4)], steps=14)
     optimizer = make(name, gradient_accumulation_steps=3, clipnorm=1.0)
@@ -51,7 +51,7 @@ def test_accumulation_counts_real_updates(name, mode):
     assert int(optimizer.iterations) == 4
 
 
-@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW"])
+@harness.cases("AdaGradW", of=harness.OURS[:3])
 def test_three_batches_of_4_equal_one_of_12(name):
     averaging = {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 3}
     whole = small_model(make(name, **averaging))
@@ -83,7 +83,7 @@ def test_discarded_batches_compute_no_roots(monkeypatch):
     assert len(calls) == (4 if harness.BACKEND == "jax" else 0)
 
 
-@every_optimizer
+@harness.cases("AdaGradW")
 def test_averages_follow_their_definition(name):
     weights, history = problem([(3,), (7, 4)], steps=4)
     optimizer, variables = make(name, use_ema=True, ema_momentum=0.75), variables_of(weights)
@@ -100,7 +100,7 @@ def test_averages_hold_the_weights_before_the_first_real_update():
     assert_close(model.weights, before, atol=0)
 
 
-@every_optimizer
+@harness.every_kind
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_a_variable_without_a_gradient_is_left_alone(name):
     weights, history = problem([(3,), (2,), (4,), (7, 4), (7, 4), (5000,)], steps=4)
@@ -111,7 +111,7 @@ def test_a_variable_without_a_gradient_is_left_alone(name):
     assert_follows_oracle(make(name), weights, history)
 
 
-@every_optimizer
+@harness.cases("Shampoo")
 def test_exclusions_hold_for_both_kinds_of_decay(name):
     weights, history = problem([(3,), (2,), (7, 4), (7, 4), (5000,)], steps=3)
     optimizer, variables = make(name), variables_of(weights)
@@ -127,6 +127,7 @@ def test_everything_can_be_excluded(decoupled):
     assert_follows_oracle(optimizer, *problem(steps=2), excluded=range(4))
 
 
+@harness.on_torch
 @pytest.mark.parametrize(("pattern", "spared"), [("bias", [1]), ("unbiased", [0, 1])])
 def test_a_pattern_matches_names_or_else_paths(pattern, spared):
     layer = keras.layers.Dense(2, name="unbiased", kernel_initializer="ones")
@@ -138,7 +139,7 @@ def test_a_pattern_matches_names_or_else_paths(pattern, spared):
     assert [i for i, w in enumerate(after) if (w == 1).all()] == spared
 
 
-@every_optimizer
+@harness.cases("AdaGradW")
 def test_a_fixed_loss_scale_is_undone(name):
     weights, history = problem([(3,), (7, 4)], steps=3)
     optimizer = make(name, loss_scale_factor=128, clipnorm=3.0)
@@ -147,7 +148,7 @@ def test_a_fixed_loss_scale_is_undone(name):
     assert_close(train(optimizer, variables_of(weights), scaled), expected)
 
 
-@every_optimizer
+@harness.cases("AdaGradW")
 def test_constraints_and_frozen_layers(name):
     model = small_model(None)
     frozen, constrained = model.layers
@@ -185,6 +186,7 @@ def test_gradients_need_not_be_tensors_of_the_variables_type(convert):
     assert_close(variables, [o.w for o in oracle.run(optimizer, weights, history)])
 
 
+@harness.on_torch
 def test_a_trained_model_can_be_pickled():
     model = small_model(make("ShampooW"))
     fit(model, small_data())

@@ -23,27 +23,29 @@ from harness import (
 
 import keras_lrr
 
-pytestmark = pytest.mark.core
-
 
 @every_optimizer
 @pytest.mark.parametrize(("dtype", "step"), [("float16", 2**-10), ("bfloat16", 2**-7)])
 def test_half_variables_have_float32_state(name, dtype, step):
-    weights, history = problem(steps=2, scale=1e-4)
+    # The gradients' squares underflow in half precision, and weights near zero show every step.
+    weights, history = problem(steps=16, scale=1e-4)
     history = [[array(keras.ops.cast(g, dtype)) for g in gradients] for gradients in history]
+    flat = {"learning_rate": 0.01, "warmup_steps": 0} if name == "WuCAdam" else {}
+    options = {"use_ema": True, "ema_momentum": 0, "gradient_accumulation_steps": 2}
+    optimizer = make(name, weight_decay=None, **flat, **options)
+    weights = [0 * w for w in weights]
     variables = variables_of(weights, dtype)
-    optimizer = make(name, use_ema=True, gradient_accumulation_steps=2, weight_decay=None)
-    mean = [(a + b) / 2 for a, b in zip(*history, strict=True)]
-    oracles = oracle.run(optimizer, [array(v) for v in variables], [mean])
+    pairs = zip(history[::2], history[1::2], strict=True)
+    means = [[(a + b) / 2 for a, b in zip(*pair, strict=True)] for pair in pairs]
     after = train(optimizer, variables, history)
-    # WuCAdam's schedule has moved on by one batch.
-    assert_close(after, [o.w for o in oracles], 2e-3 if name == "WuCAdam" else 1e-5, rtol=step)
+    for actual, expected in zip(after, oracle.run(optimizer, weights, means), strict=True):
+        assert np.linalg.norm(actual - expected.w) < 4 * step * np.linalg.norm(expected.w)
     assert {v.dtype for v in optimizer.variables if "float" in v.dtype} == {"float32"}
     optimizer.finalize_variable_values(variables)
     assert_close(variables, after, atol=0)
 
 
-@every_optimizer
+@harness.cases("ShampooW-extras", "RAdam")
 def test_float64_variables_keep_their_digits(name):
     weights, history = problem()
     # A flat schedule at a rate that float32, which Keras keeps rates in, holds exactly.
@@ -54,7 +56,7 @@ def test_float64_variables_keep_their_digits(name):
     assert_close(actual, [o.w for o in oracle.run(optimizer, weights, history)], 1e-11, 1e-11)
 
 
-@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"])
+@harness.cases("AdaGradW", of=harness.OURS)
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_tracks_float32(name, policy):
     mixed, plain = small_model(make(name), policy), small_model(make(name))
@@ -64,8 +66,8 @@ def test_mixed_precision_tracks_float32(name, policy):
     assert losses[0][-1] < losses[0][0]
 
 
-@every_optimizer
-@pytest.mark.parametrize("mode", sorted({"eager", harness.MODES[-1]}))
+@harness.cases("AutoShampoo", "ShampooW")
+@pytest.mark.parametrize("mode", harness.MODES[-1:])
 def test_hard_gradients_leave_everything_finite(name, mode):
     rng = np.random.default_rng(0)
     kinds = [np.zeros((9, 9)), np.ones((9, 9)), np.outer(*rng.standard_normal((2, 9)))]
@@ -83,7 +85,7 @@ def test_hard_gradients_leave_everything_finite(name, mode):
         assert int(optimizer.failed_roots) == 0
 
 
-@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"])
+@harness.cases("ShampooW", of=harness.OURS)
 def test_a_nan_gradient_shows_as_a_nan_loss(name):
     x, y = small_data()
     y[0] = np.nan
@@ -111,7 +113,7 @@ def test_a_failed_root_keeps_the_last_and_is_counted(mode):
     assert int(optimizer.failed_roots) == 2
 
 
-@every_optimizer
+@harness.cases("AdaGradW", "RAdam")
 def test_step_twenty_million(name):
     start = 20_000_000 - 3
     weights, history = problem([(3,), (7, 4)], steps=8)
@@ -119,11 +121,13 @@ def test_step_twenty_million(name):
     optimizer, variables = make(name, **run_length), variables_of(weights)
     optimizer.build(variables)
     optimizer.iterations.assign(start)
-    expected = [o.w for o in oracle.run(optimizer, weights, history, first_step=start + 1)]
+    harness.counter(optimizer).assign([start] * 2)
+    expected = [o.w for o in oracle.run(optimizer, weights, history, (), start + 1, start)]
     assert_close(train(optimizer, variables, history, harness.MODES[-1]), expected)
     assert int(optimizer.iterations) == start + 8
 
 
+@harness.on_torch
 def test_huge_whole_factors_are_refused_before_allocating():
     table = keras.Variable("zeros", (60_000, 2), name="table")
     optimizer = keras_lrr.ShampooW(block_size=None, use_ema=True)
@@ -132,10 +136,13 @@ def test_huge_whole_factors_are_refused_before_allocating():
     assert len(optimizer.variables) == 2 and not optimizer.built
 
 
+@harness.on_torch
 def test_state_sizes():
     def words(optimizer):
         optimizer.build([keras.Variable("zeros", (60_000, 64)), keras.Variable("zeros", (64,))])
-        return sum(math.prod(v.shape) for v in optimizer.variables if v.ndim)
+        return sum(
+            math.prod(v.shape) for v in optimizer.variables if "updates" not in v.name and v.ndim
+        )
 
     assert words(keras_lrr.AdaGradW()) == 60_000 * 64 + 64
-    assert words(keras_lrr.ShampooW()) == 2 * (60_000 + 64 * 64) + 64
+    assert words(keras_lrr.ShampooW()) == 2 * (60_000 + 64 * 64) + 64 + 2

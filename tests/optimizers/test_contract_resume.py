@@ -3,12 +3,13 @@
 import json
 import warnings
 
+import harness
 import keras
 import pytest
+import saved_models
 from harness import (
     array,
     assert_close,
-    every_optimizer,
     fit,
     make,
     small_data,
@@ -18,6 +19,12 @@ from harness import (
 
 # Five steps an epoch: one epoch ends between two root steps, and inside WuCAdam's warm-up.
 DATA = small_data(60)
+SAVED = [
+    file
+    if file.stem in ("AutoShampoo", "ShampooW-extras")
+    else pytest.param(file, marks=harness.on_torch)
+    for file in sorted(saved_models.SAVED.glob("*/*.keras"))
+]
 
 
 def restore_from_keras(model, fresh, folder):
@@ -62,11 +69,12 @@ def check_routes(fresh, folder):
 
 
 @pytest.mark.core
-@every_optimizer
+@harness.cases("ShampooW-extras")
 def test_every_way_of_saving(name, tmp_path):
     check_routes(lambda: small_model(make(name)), tmp_path)
 
 
+@harness.on_torch
 def test_in_the_middle_of_an_accumulation_under_loss_scaling(tmp_path):
     options = {"gradient_accumulation_steps": 2, "use_ema": True}
     keras.config.set_dtype_policy("mixed_float16")
@@ -78,7 +86,7 @@ def test_in_the_middle_of_an_accumulation_under_loss_scaling(tmp_path):
         assert int(keras.saving.load_model(tmp_path / "model.keras").optimizer.iterations) == 2
 
 
-@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW", "ShampooW", "WuCAdam"])
+@harness.cases("AdaGradW", of=harness.OURS)
 def test_backup_and_restore(name, tmp_path):
     def stop(epoch, logs):
         if epoch == 1:
@@ -96,7 +104,7 @@ def test_backup_and_restore(name, tmp_path):
     assert_close(snapshot(resumed), snapshot(unbroken), atol=0, rtol=0)
 
 
-@pytest.mark.core
+@harness.on_torch
 @pytest.mark.parametrize("trained", [False, True])
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
 def test_exclusions_survive_two_reloads(trained, tmp_path):
@@ -121,6 +129,7 @@ def test_an_exclusion_that_cannot_be_found_again_is_named():
         copy.build([keras.Variable([1.0], name="other")])
 
 
+@harness.on_torch
 def test_a_model_frozen_after_training_still_opens(tmp_path):
     model = small_model(make("AdaGradW"))
     fit(model, DATA)
@@ -131,18 +140,15 @@ def test_a_model_frozen_after_training_still_opens(tmp_path):
     assert_close(loaded.weights, [array(w) for w in model.weights], atol=0)
 
 
-@pytest.mark.core
-@every_optimizer
-def test_files_of_format_1_open_and_continue(name):
+@pytest.mark.parametrize("file", SAVED, ids=lambda file: f"{file.parent.name}-{file.stem}")
+def test_saved_models_of_every_format_open_and_continue(file):
     """They were written on TensorFlow, so this also moves them across backends."""
-    import saved_models
-
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        model = keras.saving.load_model(saved_models.FOLDER / f"{name}.keras")
+        model = keras.saving.load_model(file)
     assert int(model.optimizer.iterations) == 5
     fit(model, saved_models.DATA)
-    expected = saved_models.continued()[name]
+    expected = saved_models.continued(file.parent)[file.stem]
     assert_close([saved_models.outputs(model)], [expected], atol=2e-5)
 
 
@@ -152,6 +158,7 @@ def test_the_layout_of_format_1_at_its_limits(name):
     shapes = [(2,)] * 65 + [(4096,), (4097,), (8193, 2)] + [(1024, 1024)] * 3
     optimizer = make(name, block_size=1152) if name == "ShampooW" else make(name)
     optimizer.build([keras.Variable("zeros", shape) for shape in shapes])
+    added = [(71,)] if name == "AdaGradW" else [(71,), (4,), (4,), ()]
     expected = {
         "AdaGradW": [(4097,), (8193, 2), *[(1024, 1024)] * 3, (128,), (4098,)],
         "ShampooW": [
@@ -161,4 +168,4 @@ def test_the_layout_of_format_1_at_its_limits(name):
             *[(4097,), (128,), (4098,)],
         ],
     }
-    assert [tuple(v.shape) for v in optimizer.variables] == [(), (), *expected[name]]
+    assert [tuple(v.shape) for v in optimizer.variables] == [(), (), *expected[name], *added]

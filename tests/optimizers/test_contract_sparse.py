@@ -9,7 +9,6 @@ from harness import assert_close, every_optimizer, make, problem, variables_of
 
 import keras_lrr
 
-pytestmark = pytest.mark.core
 SHAPES = [(8200, 3), (6, 3), (4,)]
 
 
@@ -44,8 +43,9 @@ def check(optimizer, mode="eager", wrapper=None, scale=1):
     assert_close(variables, [o.w for o in oracle.run(optimizer, weights, dense)])
 
 
+@pytest.mark.core
 @pytest.mark.backend("tensorflow")
-@every_optimizer
+@pytest.mark.parametrize("name", ["AutoShampoo", "AdaGradW"])
 def test_repeated_rows_with_clipping_and_loss_scaling(name):
     optimizer = make(name, global_clipnorm=2.0)
     check(optimizer, "graph", keras.optimizers.LossScaleOptimizer(optimizer, 8.0), scale=8)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import harness
 import pytest
 from cluster import run_two_workers
 
@@ -20,7 +21,13 @@ def accuracy(output):
     return float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1])
 
 
-@pytest.mark.parametrize("name", ["auto_shampoo", "adagradw", "shampoow", "wuc_adam"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(pytest.param(n, marks=harness.on_torch) for n in ("adagradw", "shampoow", "wuc_adam")),
+        "auto_shampoo",
+    ],
+)
 def test_one_device(name, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     assert accuracy(capsys.readouterr().out) > 85
@@ -39,6 +46,7 @@ def test_multi_worker():
     assert "Replicas: 2" in first and accuracy(first) == accuracy(second) > 85
 
 
+@harness.on_torch
 @pytest.mark.parametrize(
     "module", sorted({getattr(keras_lrr, n).__module__ for n in keras_lrr.__all__})
 )

@@ -2,14 +2,13 @@
 
 import csv
 
+import harness
 import keras
 import numpy as np
 import pytest
 from harness import array, assert_close, fit, make, small_data, small_model
 
 from keras_lrr import CosineAnnealing, OptimizerMonitor
-
-pytestmark = pytest.mark.core
 
 
 def flat(model):
@@ -54,6 +53,7 @@ def test_the_logs_reach_a_csv_file_and_tensorboard(tmp_path):
     assert {f"epoch_{name}" for name in first if name != "epoch"} <= set(tags)
 
 
+@harness.on_torch
 def test_it_counts_failed_roots():
     x, y = small_data()
     history = fit(small_model(make("ShampooW")), (x, y * np.nan), callbacks=[OptimizerMonitor()])
@@ -61,6 +61,7 @@ def test_it_counts_failed_roots():
     assert history["failed_roots"] == [21]
 
 
+@harness.on_torch
 @pytest.mark.parametrize(
     ("settings", "batch_size", "span"),
     [({"gradient_accumulation_steps": 3}, 8, (1, 3)), ({"use_ema": True}, 48, (0, 1))],
@@ -81,6 +82,7 @@ def test_several_steps_an_execution():
     assert history["update_ratio"] == pytest.approx([trail.ratio(1, 2) / 4], rel=1e-3)
 
 
+@harness.on_torch
 def test_it_sees_through_loss_scaling_and_changes_nothing():
     models = [
         small_model(keras.optimizers.LossScaleOptimizer(make("ShampooW"), 2.0)) for _ in range(2)
@@ -102,3 +104,23 @@ def test_under_a_strategy_it_logs_what_one_device_does():
         mirrored = fit(small_model(make("ShampooW")), small_data(), callbacks=[OptimizerMonitor()])
     for name in ("update_ratio", "learning_rate", "bounded_updates"):
         assert mirrored[name] == pytest.approx(alone[name], rel=1e-3)
+
+
+@pytest.mark.backend("torch")
+def test_a_model_with_optimizers_of_its_own():
+    model, own = small_model("rmsprop"), keras.optimizers.SGD(0.25)
+    kernel = model.weights[0]
+    own.build([kernel])
+
+    def train_step(data):
+        own.apply([kernel.value.detach().clone()], [kernel])
+        return {}
+
+    model.train_step = train_step
+    with pytest.raises(ValueError, match=r"does not train with `model\.optimizer`.*optimizer="):
+        fit(model, small_data(), callbacks=[OptimizerMonitor()])
+    model.generator_optimizer = own
+    with pytest.raises(ValueError, match="of its own, `generator_optimizer`"):
+        fit(model, small_data(), callbacks=[OptimizerMonitor()])
+    history = fit(model, small_data(), callbacks=[OptimizerMonitor(own, prefix="g_")])
+    assert history["g_learning_rate"] + history["g_update_ratio"] == pytest.approx([0.25, 0.25])

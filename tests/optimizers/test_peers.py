@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 import pytest
-import torch
-from harness import assert_close, problem, train, variables_of
+from harness import BACKEND, assert_close, problem, train, variables_of
 
 import keras_lrr
+
+torch = pytest.importorskip("torch") if BACKEND == "torch" else None
+pytestmark = pytest.mark.backend("torch")
 
 
 def run_torch(make_peer, weights, history, rate):

@@ -15,7 +15,8 @@ def refresh(request, monkeypatch):
 
     def call(matrices, epsilon):
         matrices = ops.array(np.array(matrices, "float32"))
-        roots, failed = _roots.refresh(matrices, ops.full_like(matrices, 7.0), epsilon)
+        floor = ops.full((len(matrices), 1, 1), epsilon)
+        roots, failed = _roots.refresh(matrices, ops.full_like(matrices, 7.0), floor)
         return harness.array(roots), harness.array(failed).ravel()
 
     return call

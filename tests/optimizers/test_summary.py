@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 import keras_lrr
 
+COUNTERS = ("updates", "traces", "usual_sizes")
+
 
 def rows(optimizer, *arguments):
     texts = []
@@ -41,7 +43,9 @@ def test_the_total_is_what_build_allocates(shapes, **arguments):
     variables = [keras.Variable("zeros", shape) for shape in shapes]
     total = int(rows(optimizer, variables)[-1][-1].replace(",", ""))
     optimizer.build(variables)
-    assert total == sum(4 * array(v).size for v in optimizer.variables if v.shape)
+    assert total == sum(
+        4 * array(v).size for v in optimizer.variables if v.shape and v.name not in COUNTERS
+    )
 
 
 @pytest.mark.backend("torch")
@@ -52,7 +56,9 @@ def test_auto_shampoos_total_is_what_build_allocates(shapes):
     variables = [keras.Variable("zeros", tuple(shape)) for shape in shapes]
     total = int(rows(optimizer, variables)[-1][-1].replace(",", ""))
     optimizer.build(variables)
-    assert total == sum(4 * array(v).size for v in optimizer.variables if v.shape)
+    assert total == sum(
+        4 * array(v).size for v in optimizer.variables if v.shape and v.name not in COUNTERS
+    )
 
 
 def test_it_says_what_is_not_built():

@@ -1,13 +1,16 @@
 """What the optimizers ask of a backend, with the answers that suit the tracing ones.
 
-A step is written once, as ordinary code that reads and writes variables through a `Memory`.
+A step is written once, as ordinary code that reads and writes variables through a `State`.
 TensorFlow and JAX trace and compile it. Torch runs it as it stands, with Python numbers for
 scalars, and the operations marked "consumes" then overwrite their first argument: use only
 the value that they return.
 """
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 import keras
@@ -18,6 +21,9 @@ Tensor = Any
 Variable = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Fewer offsets than this are not worth hiding.
+_FEW = 4
+
 
 class Rows(NamedTuple):
     """A sparse gradient, in which a row may repeat."""
@@ -26,7 +32,27 @@ class Rows(NamedTuple):
     indices: Tensor
 
 
-class Memory:
+def is_vector(x: Tensor) -> bool:
+    return len(getattr(x, "shape", ())) > 0
+
+
+def real(gradient: Any) -> Any:
+    """Return the gradient, unless a cast would silently drop its imaginary part."""
+    if "complex" in str(getattr(gradient, "dtype", "")):
+        raise ValueError(f"Gradients must be real. Received: dtype={gradient.dtype}")
+    return gradient
+
+
+def eigh_on_host(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Decompose a batch with NumPy. A matrix that does not converge gives NaN."""
+    values, vectors = np.full_like(matrices[:, 0], np.nan), np.full_like(matrices, np.nan)
+    for i, matrix in enumerate(matrices):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            values[i], vectors[i] = np.linalg.eigh(matrix)
+    return values, vectors
+
+
+class State:
     """One device's view of the variables during a step."""
 
     def __getitem__(self, variable: Variable) -> Tensor:
@@ -40,12 +66,28 @@ class Memory:
         """Add the number of true `flags` to an integer variable."""
         self[counter] = self[counter] + ops.sum(ops.cast(flags, counter.dtype))
 
+    def counts(self, counter: Variable, iterations: Tensor) -> Tensor:
+        """Return the counts of updates, as a vector for `Backend.scalars`."""
+        return self[counter]
+
+    def advance(self, counter: Variable, iterations: Tensor, steps: int | np.ndarray) -> None:
+        """Add `steps` to the counts of updates."""
+        self[counter] = self.counts(counter, iterations) + np.asarray(steps, counter.dtype)
+
+    def sharing_a_rule(
+        self, counter: Variable, positions: list[int], joined: bool
+    ) -> list[list[int]]:
+        """Group the weights that one rule can update, whether `joined` in one vector or not."""
+        return [positions] if joined else [[i] for i in positions]
+
     def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
         """Run `action`, which assigns to nothing but `writes`, only if `condition` holds."""
         raise NotImplementedError
 
-    def in_turn(self, action: Callable[[], None], writes: list[Variable], t: Tensor) -> None:
-        """Run `action` so that the next one can reuse its temporary memory."""
+    def sequentially(
+        self, action: Callable[[], None], writes: list[Variable], count: Tensor
+    ) -> None:
+        """Run `action` so that the next one can reuse its temporary memory. `count` is not -1."""
         action()
 
     def fused(self, action: Callable[[], None]) -> None:
@@ -71,10 +113,53 @@ class Memory:
 
     def scatter(self, variables: list[Variable], flat: Tensor) -> None:
         """Assign consecutive pieces of a vector: the reverse of `Backend.join`."""
-        raise NotImplementedError
+        sizes = [math.prod(variable.shape) for variable in variables]
+        starts = self._offsets([0, *itertools.accumulate(sizes[:-1])])
+        for variable, start, size in zip(variables, starts, sizes, strict=True):
+            self[variable] = self._reshape(self._slice(flat, start, size), variable.shape)
+
+    def rows(self, tensors: Sequence[Tensor], indices: Sequence[int]) -> list[list[Tensor]]:
+        """For each index, return that row of every tensor. A scalar stands for equal rows."""
+        return [
+            [
+                self._reshape(self._slice(x, i, 1), x.shape[1:]) if is_vector(x) else x
+                for x in tensors
+            ]
+            for i in self._offsets(indices)
+        ]
+
+    def spread(
+        self, vectors: Sequence[Tensor], owners: list[int], sizes: list[int]
+    ) -> list[Tensor]:
+        """Return each vector's entries for `owners`, repeated for the owners' elements."""
+        indices = np.repeat(np.array(owners, "int32"), sizes)
+        return [self._take(x, indices) if is_vector(x) else x for x in vectors]
+
+    def _offsets(self, offsets: Sequence[int]) -> Sequence[Tensor]:
+        """Return the same numbers in a form that XLA cannot see through, if that saves time.
+
+        On a CPU it compiles each distinct kernel once. With constant offsets, the kernels of
+        layers that are otherwise alike would all differ, and compiling would grow with depth.
+        """
+        if len(offsets) < _FEW or (zero := self._hidden_zero()) is None:
+            return offsets
+        hidden, limit = [zero], zero + 2**30
+        for before, offset in itertools.pairwise([0, *offsets]):
+            # XLA would fold a chain of sums, but it computes a remainder once and keeps it.
+            hidden.append(self._remainder(hidden[-1] + (offset - before), limit))
+        return hidden[1:]
+
+    def _hidden_zero(self) -> Tensor | None:
+        """Return an int32 zero that is known only when the step runs, or None off a CPU."""
+        return None
+
+    _slice: Callable[[Tensor, Tensor, int], Tensor]
+    _take: Callable[[Tensor, np.ndarray], Tensor]
+    _reshape: Callable[[Tensor, Sequence[int]], Tensor]
+    _remainder: Callable[[Tensor, Tensor], Tensor]
 
 
-StepFunction = Callable[[Memory, list[Any], Tensor, Tensor], None]
+StepFunction = Callable[[State, list[Any], Tensor, Tensor], None]
 
 
 class Backend:
@@ -97,7 +182,7 @@ class Backend:
         compiled: dict[Hashable, Any],
         key: Hashable,
     ) -> None:
-        """Call `step(memory, gradients, rate, decay)` once for each copy of `variables`.
+        """Call `step(state, gradients, rate, decay)` once for each copy of `variables`.
 
         It gets the gradients summed over replicas. Steps with the same `key` are
         the same computation, which may be kept in `compiled`.
@@ -107,9 +192,32 @@ class Backend:
             f"Received: backend={keras.backend.backend()!r}"
         )
 
+    def is_tracing(self, gradients: list[Any]) -> bool:
+        """Return whether the step is becoming part of a function that the caller compiles."""
+        return False
+
+    def can_read_variables(self) -> bool:
+        """Return False in the graph that TensorFlow builds for a SavedModel."""
+        return True
+
+    def check_distribution(self) -> None:
+        """Raise if the step would be wrong under the way in which training is distributed."""
+
+    def outside_graphs(self, action: Callable[[], Any]) -> None:
+        """Run `action` now, even while a function is being traced."""
+        action()
+
+    def beside(self, variable: Variable) -> AbstractContextManager[Any]:
+        """Return a context in which new variables are placed on this one's device."""
+        return contextlib.nullcontext()
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        """Return a context in which `matmul` ignores any global setting that lowers precision."""
+        return contextlib.nullcontext()
+
     def as_gradient(self, gradient: Any, dtype: str) -> Any:
         """What a user passed, as a tensor of `dtype`. Only TensorFlow's stay sparse."""
-        return ops.cast(gradient, dtype)
+        return ops.cast(real(gradient), dtype)
 
     def unshared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The same values, in tensors that a step is free to overwrite."""
@@ -120,6 +228,23 @@ class Backend:
 
     def constant(self, values: np.ndarray, dtype: str) -> Tensor:
         return ops.convert_to_tensor(np.asarray(values, dtype), dtype)
+
+    def cast(self, values: Tensor, dtype: str) -> Tensor:
+        """Return a tensor of `dtype`, from a tensor or from a result of `scalars`."""
+        return self.scalar(values, dtype)
+
+    def like(self, value: Tensor, other: Tensor) -> Tensor:
+        """Return a scalar tensor as a coefficient of the same type as `other`."""
+        return self.cast(value, keras.backend.standardize_dtype(other.dtype))
+
+    # Each weight has its own count of updates, and so its own coefficients.
+
+    def counts_as_floats(self, counts: Tensor, dtype: str) -> Tensor:
+        return self.scalar(counts, dtype)
+
+    def needed_at_first(self, value: float, t: Tensor) -> float:
+        """Return `value`, or 0 after the first update if that saves `raise_to` a pass."""
+        return value
 
     # Shapes
 
@@ -152,7 +277,9 @@ class Backend:
     sqrt = staticmethod(ops.sqrt)
     rsqrt = staticmethod(ops.rsqrt)
     at_least = staticmethod(ops.maximum)
+    #: Never in a reduced precision, such as the TF32 that GPUs default to.
     matmul = staticmethod(ops.matmul)
+    #: A matrix whose decomposition fails gives NaN.
     eigh = staticmethod(ops.eigh)
 
     def add_scaled(self, total: Tensor, x: Tensor, scale: Tensor) -> Tensor:
@@ -170,6 +297,10 @@ class Backend:
     def blend(self, average: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Move `average` the fraction `weight` of the way to x. Consumes `average`."""
         return average + weight * (x - average)
+
+    def raise_to(self, x: Tensor, least: Tensor) -> Tensor:
+        """`at_least` for an x that is not negative. Consumes x."""
+        return self.at_least(x, least)
 
     def finite_part(self, x: Tensor) -> Tensor:
         """x with zeros in place of NaN and the infinities. Consumes x."""
@@ -192,21 +323,17 @@ class Backend:
         # The factor moves the squares' range up, at the price of norms below about 1e-11.
         return self.sqrt(self.xp.sum(self.xp.square(x * 2.0**-24), axis)) * 2.0**24
 
-    def exact_matmul(self, x: Tensor, y: Tensor) -> Tensor:
-        """`matmul` without the reduced precision that GPUs default to."""
-        return self.matmul(x, y)
-
     def on_cpu(self) -> bool:
         return True
 
     def each_block(self, function: Callable[..., Any], *batches: Tensor) -> Any:
         """`function(*batches)`, one block at a time where that costs no speed: it saves memory."""
-        if not self.on_cpu() or batches[0].shape[0] == 1 or not self._worth_a_turn(batches[0]):
+        if not self.on_cpu() or batches[0].shape[0] == 1 or not self._loops_over(batches[0]):
             return function(*batches)
         results = self._loop(lambda blocks: function(*blocks), [x[:, None] for x in batches])
         return [x[:, 0] for x in results]
 
-    def _worth_a_turn(self, batch: Tensor) -> bool:
+    def _loops_over(self, batch: Tensor) -> bool:
         return bool(batch.shape[-1] >= 256)
 
     def _loop(self, function: Callable[..., Any], batches: list[Tensor]) -> Any:

@@ -1,7 +1,6 @@
 """JAX: the step becomes a pure function of all variables, under `jit`."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ def _widen(x: Tensor) -> Tensor:
     return x.astype("float32") if x.dtype in (jnp.float16, jnp.bfloat16) else x
 
 
-class Memory(base.Memory):
+class State(base.State):
     def __init__(self, variables: list[Variable], values: list[Tensor]) -> None:
         self.values = dict(zip(map(id, variables), values, strict=True))
 
@@ -41,18 +40,29 @@ class Memory(base.Memory):
         _, values = jax.lax.while_loop(lambda carry: carry[0], once, start)
         self.values = outside | dict(zip(keys, values, strict=True))
 
-    def in_turn(self, action: Callable[[], None], writes: list[Variable], t: Tensor) -> None:
+    def sequentially(
+        self, action: Callable[[], None], writes: list[Variable], count: Tensor
+    ) -> None:
         # On a CPU, XLA keeps the temporaries of all independent work alive at once, in memory
         # that it maps afresh on every call. A loop that it cannot see through contains them.
         if backend.on_cpu() and sum(math.prod(v.shape) for v in writes) >= 2**16:
-            self.when(t != 0, action, writes)
+            self.when(count != -1, action, writes)
         else:
             action()
 
-    def scatter(self, variables: list[Variable], flat: Tensor) -> None:
-        ends = list(itertools.accumulate(math.prod(variable.shape) for variable in variables))
-        for variable, piece in zip(variables, jnp.split(flat, ends[:-1]), strict=True):
-            self[variable] = piece.reshape(variable.shape)
+    def _hidden_zero(self) -> Tensor | None:
+        batches = next(iter(self.values.values()))
+        return jax.lax.min(batches, 0 * batches).astype("int32") if backend.on_cpu() else None
+
+    def _slice(self, x: Tensor, start: Tensor, size: int) -> Tensor:
+        if isinstance(start, int):
+            return jax.lax.slice_in_dim(x, start, start + size)
+        return jax.lax.dynamic_slice_in_dim(x, start.astype("uint32"), size)
+
+    def _take(self, x: Tensor, indices: np.ndarray) -> Tensor:
+        return backend.take(x, indices)
+
+    _reshape, _remainder = staticmethod(jax.lax.reshape), staticmethod(jax.lax.rem)
 
 
 class Backend(base.Backend):
@@ -63,8 +73,7 @@ class Backend(base.Backend):
     sqrt = staticmethod(jax.lax.sqrt)
     rsqrt = staticmethod(jax.lax.rsqrt)
     at_least = staticmethod(jnp.maximum)
-    matmul = staticmethod(jnp.matmul)
-    exact_matmul = staticmethod(functools.partial(jnp.matmul, precision="highest"))
+    matmul = staticmethod(functools.partial(jnp.matmul, precision="highest"))
     eigh = staticmethod(functools.partial(jnp.linalg.eigh, symmetrize_input=False))
 
     def run(
@@ -76,9 +85,9 @@ class Backend(base.Backend):
         key: Hashable,
     ) -> None:
         def pure(values: list[Tensor], gradients: list[Any], *scalars: Tensor) -> list[Tensor]:
-            memory = Memory(variables, values)
-            step(memory, gradients, *scalars)
-            return list(memory.values.values())
+            state = State(variables, values)
+            step(state, gradients, *scalars)
+            return list(state.values.values())
 
         if key not in compiled:
             compiled[key] = jax.jit(pure, inline=True)
@@ -86,16 +95,20 @@ class Backend(base.Backend):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
+    def is_tracing(self, gradients: list[Any]) -> bool:
+        return any(isinstance(gradient, jax.core.Tracer) for gradient in gradients)
+
     def as_gradient(self, gradient: Any, dtype: str) -> Any:
         if isinstance(gradient, jax.Array) and gradient.dtype == dtype:
             return gradient
-        return self.scalar(gradient.todense() if hasattr(gradient, "todense") else gradient, dtype)
+        dense = gradient.todense() if hasattr(gradient, "todense") else gradient
+        return self.scalar(base.real(dense), dtype)
 
     def constant(self, values: np.ndarray, dtype: str) -> Tensor:
         return jnp.asarray(values, jax.dtypes.canonicalize_dtype(dtype))
 
     def take(self, x: Tensor, indices: np.ndarray) -> Tensor:
-        return x[indices]
+        return x.at[indices].get(mode="promise_in_bounds")
 
     def pad(self, x: Tensor, extra: Sequence[int]) -> Tensor:
         return jax.lax.pad(x, np.zeros((), x.dtype), [(0, count, 0) for count in extra])
@@ -106,7 +119,7 @@ class Backend(base.Backend):
     def on_cpu(self) -> bool:
         return jax.default_backend() == "cpu"
 
-    def _worth_a_turn(self, batch: Tensor) -> bool:
+    def _loops_over(self, batch: Tensor) -> bool:
         # A batched LAPACK call waits for XLA's own threads, so as many such calls as there are
         # threads wait for ever. A single matrix stays on the calling thread.
         return bool(batch.shape[-1] > 1)

@@ -1,14 +1,16 @@
 """TensorFlow: replicas, sparse gradients, and XLA where Keras runs without it."""
 
-import math
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_lrr.optimizers._backend import base
+from keras_lrr.optimizers._backend import base, hooks
 from keras_lrr.optimizers._backend.base import Function, Rows, StepFunction, Tensor, Variable
 
 
@@ -19,7 +21,33 @@ def _widen(x: Tensor) -> Tensor:
 
 
 def _in_xla() -> bool:
-    return bool(tf.__internal__.get_enclosing_xla_context())
+    return bool(hooks.private("xla_context")())
+
+
+@functools.cache
+def _has_xla(device: str) -> bool:
+    """Return whether XLA can compile for the device. It cannot for Apple's GPUs, for example."""
+    try:
+        with tf.init_scope(), tf.device(device):
+            tf.function(tf.negative, autograph=False, jit_compile=True)(tf.constant(1.0))
+    except tf.errors.OpError:
+        return False
+    return True
+
+
+def _uses_tf32() -> bool:
+    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    capable = any(each.get("compute_capability", (0,)) >= (8,) for each in details)
+    return capable and tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+def _should_compile(variables: Iterable[tf.Variable]) -> bool:
+    """Return whether to give the update to XLA, in a training step that runs without it."""
+    devices = {variable.device for variable in variables}
+    if len(devices) > 1:
+        return False
+    # Keras leaves XLA off by itself on a CPU and under a strategy. Elsewhere the user has.
+    return (backend.on_cpu() or tf.distribute.has_strategy()) and _has_xla(devices.pop())
 
 
 def sum_over_replicas(tensors: list[Any]) -> list[Any]:
@@ -28,7 +56,12 @@ def sum_over_replicas(tensors: list[Any]) -> list[Any]:
     return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, tensors)
 
 
-def finite_on_all_replicas(gradients: Sequence[Any]) -> Tensor:
+@tf.autograph.experimental.do_not_convert
+def _finite_on_all_replicas(original: Any, wrapper: Any, gradients: Sequence[Any]) -> Tensor:
+    """Replace the check of `LossScaleOptimizer`, which looks at the first replica alone.
+
+    An overflow on another would reach the weights, and workers that disagree would wait for ever.
+    """
     values = [g.values if hasattr(g, "values") else g for g in gradients if g is not None]
     finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in values])
     [overflows] = sum_over_replicas([tf.cast(~finite, tf.float32)])
@@ -42,7 +75,7 @@ def _copies_beside(anchor: tf.Variable, variables: list[Any]) -> list[tf.Variabl
     return [each[replica] for each in copies]
 
 
-class Memory(base.Memory):
+class State(base.State):
     def __init__(self, variables: list[Variable], copies: list[tf.Variable]) -> None:
         self.copies = dict(zip(map(id, variables), copies, strict=True))
 
@@ -55,13 +88,17 @@ class Memory(base.Memory):
             value = tf.cast(value, copy.dtype)
         copy.assign(value, read_value=False)
 
+    def counts(self, counter: Variable, iterations: Tensor) -> Tensor:
+        # A checkpoint of format 1 has no counts. Restoring one leaves them negative.
+        return tf.where(self[counter] < 0, iterations, self[counter])
+
     def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
         # An inlined branch is walked node by node even when it is not taken.
-        branch = tf.function(action, autograph=False, experimental_attributes={"_noinline": True})
+        branch = tf.function(action, autograph=False, experimental_attributes=hooks.NOT_INLINED)
         tf.cond(condition, action if _in_xla() else branch, lambda: None)
 
     def fused(self, action: Callable[[], None]) -> None:
-        if _in_xla():
+        if _in_xla() or not _should_compile(self.copies.values()):
             action()
         else:
             tf.function(action, autograph=False, jit_compile=True)()
@@ -70,15 +107,27 @@ class Memory(base.Memory):
         rows = backend.sum_repeats(rows)
         copies = [self.copies[id(variable)] for variable in variables]
         before = [_widen(copy.sparse_read(rows.indices)) for copy in copies]
+        # The first entry of an index that repeats has the row's whole gradient.
+        repeats = rows.indices == tf.concat([[-1], rows.indices], 0)[:-1]
+        repeats = tf.reshape(repeats, [-1] + [1] * (before[0].shape.rank - 1))
         for copy, old, new in zip(copies, before, rule(rows.values, *before), strict=True):
-            # Adding changes, unlike writing values, is right for an index that repeats.
-            change = tf.cast(tf.where(new == old, tf.zeros_like(new), new - old), copy.dtype)
+            unchanged = repeats | (new == old)
+            change = tf.cast(tf.where(unchanged, tf.zeros_like(new), new - old), copy.dtype)
             copy.scatter_add(tf.IndexedSlices(change, rows.indices))
 
-    def scatter(self, variables: list[Variable], flat: Tensor) -> None:
-        pieces = tf.split(flat, [math.prod(variable.shape) for variable in variables])
-        for variable, piece in zip(variables, pieces, strict=True):
-            self[variable] = backend.reshape(piece, variable.shape)
+    def _hidden_zero(self) -> Tensor | None:
+        if not (_in_xla() and backend.on_cpu()):
+            return None
+        return tf.cast(tf.minimum(next(iter(self.copies.values())).value(), 0), tf.int32)
+
+    def _slice(self, x: Tensor, start: Tensor, size: int) -> Tensor:
+        begin = [start] + [0] * (x.shape.rank - 1)
+        # `tf.slice` would compile again for each value of a start that is not a constant.
+        cut = tf.slice if isinstance(start, int) else hooks.private("xla_slice")
+        return cut(x, begin, [size, *x.shape[1:]])
+
+    _take, _reshape = staticmethod(tf.gather), staticmethod(tf.reshape)
+    _remainder = staticmethod(tf.truncatemod)
 
 
 class Backend(base.Backend):
@@ -87,7 +136,6 @@ class Backend(base.Backend):
     sqrt = staticmethod(tf.sqrt)
     rsqrt = staticmethod(tf.math.rsqrt)
     at_least = staticmethod(tf.maximum)
-    matmul = staticmethod(tf.matmul)
 
     def entry_point(self, function: Function) -> Function:
         return tf.autograph.experimental.do_not_convert(function)
@@ -106,7 +154,7 @@ class Backend(base.Backend):
                     Rows(g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g
                     for g in gradients
                 ]
-                step(Memory(variables, _copies_beside(anchor, shared)), gradients, *scalars)
+                step(State(variables, _copies_beside(anchor, shared)), gradients, *scalars)
 
             if not tf.executing_eagerly():
                 return traced(*arguments)
@@ -128,18 +176,48 @@ class Backend(base.Backend):
         strategy = tf.distribute.get_strategy()
         if tf.distribute.in_cross_replica_context():
             return on_all_devices(strategy, gradients, *scalars)
-        merge_call = tf.__internal__.distribute.interim.maybe_merge_call
-        return merge_call(on_all_devices, strategy, gradients, *scalars)
+        return hooks.private("merge_call")(on_all_devices, strategy, gradients, *scalars)
+
+    def is_tracing(self, gradients: list[Any]) -> bool:
+        return not tf.executing_eagerly()
+
+    def can_read_variables(self) -> bool:
+        return bool(tf.executing_eagerly() or tf.inside_function())
+
+    def check_distribution(self) -> None:
+        strategy, kinds = tf.distribute.get_strategy(), tf.distribute
+        mirrors = kinds.MirroredStrategy | kinds.MultiWorkerMirroredStrategy
+        single = kinds.OneDeviceStrategy | kinds.experimental.CentralStorageStrategy
+        if kinds.has_strategy() and not isinstance(strategy, mirrors | single):
+            raise ValueError(
+                "keras_lrr's optimizers do not support this strategy. Use MirroredStrategy or "
+                "MultiWorkerMirroredStrategy, or on a TPU the JAX backend. "
+                f"Received: {type(strategy).__name__}"
+            )
+
+    def outside_graphs(self, action: Callable[[], Any]) -> None:
+        with tf.init_scope():
+            if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+                tf.distribute.get_replica_context().merge_call(lambda _: action())
+            else:
+                action()
+
+    def beside(self, variable: Variable) -> AbstractContextManager[Any]:
+        value = variable.value if isinstance(variable, keras.Variable) else variable
+        return contextlib.nullcontext() if tf.distribute.has_strategy() else tf.device(value.device)
 
     def as_gradient(self, gradient: Any, dtype: str) -> Any:
         if isinstance(gradient, tf.SparseTensor):
             gradient = tf.sparse.to_dense(gradient)
         elif not isinstance(gradient, tf.IndexedSlices | tf.distribute.DistributedValues):
             gradient = tf.convert_to_tensor(gradient)
-        return gradient if gradient.dtype == dtype else tf.cast(gradient, dtype)
+        return gradient if gradient.dtype == dtype else tf.cast(base.real(gradient), dtype)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         return x if tuple(x.shape) == tuple(shape) else tf.reshape(x, shape)
+
+    def take(self, x: Tensor, indices: np.ndarray) -> Tensor:
+        return tf.gather(x, indices)
 
     def dense(self, gradient: Any, shape: Sequence[int]) -> Tensor:
         if isinstance(gradient, Rows):
@@ -165,16 +243,17 @@ class Backend(base.Backend):
         if not self.on_cpu():
             return tf.linalg.eigh(x)
         # TensorFlow's CPU kernel is several times slower than NumPy's LAPACK.
-        values, vectors = tf.numpy_function(np.linalg.eigh, [x], [x.dtype] * 2, stateful=False)
+        values, vectors = tf.numpy_function(base.eigh_on_host, [x], [x.dtype] * 2, stateful=False)
         return tf.ensure_shape(values, x.shape[:-1]), tf.ensure_shape(vectors, x.shape)
 
-    def exact_matmul(self, x: Tensor, y: Tensor) -> Tensor:
-        if not _in_xla():
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.on_cpu():
             return tf.matmul(x, y)
         # Only XLA's own operation can turn TF32 off for one product.
-        from tensorflow.compiler.tf2xla.python import xla
-        from tensorflow.compiler.xla import xla_data_pb2 as proto
-
+        if not _in_xla():
+            wide = tf.float64 if _uses_tf32() else x.dtype
+            return tf.cast(tf.matmul(tf.cast(x, wide), tf.cast(y, wide)), x.dtype)
+        proto = hooks.private("xla_messages")
         batch = list(range(x.shape.rank - 2))
         axes = proto.DotDimensionNumbers(
             lhs_batch_dimensions=batch,
@@ -183,7 +262,7 @@ class Backend(base.Backend):
             rhs_contracting_dimensions=[len(batch)],
         )
         highest = proto.PrecisionConfig(operand_precision=[proto.PrecisionConfig.HIGHEST] * 2)
-        return xla.dot_general(x, y, axes, highest)
+        return hooks.private("xla_dot")(x, y, axes, highest)
 
     def prefers_newton(self) -> bool:
         # XLA's eigh is 100× slower on CPU than the plain one, which cannot be compiled.
@@ -191,3 +270,4 @@ class Backend(base.Backend):
 
 
 backend = Backend()
+hooks.extend_wrappers("check_finite", _finite_on_all_replicas)

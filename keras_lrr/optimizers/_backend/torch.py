@@ -1,14 +1,15 @@
 """Torch: the step runs eagerly and in place."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import torch
 
-from keras_lrr.optimizers._backend import base
+from keras_lrr.optimizers._backend import base, hooks, torch_shards
 from keras_lrr.optimizers._backend.base import Function, StepFunction, Tensor, Variable
 from keras_lrr.optimizers._backend.torch_bundle import Bundle
 
@@ -30,27 +31,55 @@ def _is_accelerated(x: Tensor) -> bool:
     return bool(x.is_cuda)
 
 
-class Memory(base.Memory):
+def _precision_settings() -> list[Any]:
+    """Return the objects whose `fp32_precision` governs products, from torch 2.9 on."""
+    settings = (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
+    return [setting for setting in settings if hasattr(setting, "fp32_precision")]
+
+
+class State(base.State):
+    def __init__(self, value_of: Callable[[Variable], Tensor] = operator.attrgetter("value")):
+        self._value_of = value_of
+        self._counts: np.ndarray | None = None
+
+    def counts(self, counter: Variable, iterations: Tensor) -> np.ndarray:
+        if self._counts is None:
+            self._counts = self._value_of(counter).cpu().numpy().astype("int64")
+        return self._counts
+
+    def advance(self, counter: Variable, iterations: Tensor, steps: int | np.ndarray) -> None:
+        value, self._counts = self._value_of(counter), None
+        value += steps if isinstance(steps, int) else torch.as_tensor(steps, device=value.device)
+
+    def sharing_a_rule(
+        self, counter: Variable, positions: list[int], joined: bool
+    ) -> list[list[int]]:
+        # Torch's kernels take their coefficients as plain numbers.
+        counts, groups = self.counts(counter, None).tolist(), dict[int, list[int]]()
+        for i in positions:
+            groups.setdefault(counts[i], []).append(i)
+        return list(groups.values())
+
     def __getitem__(self, variable: Variable) -> Tensor:
-        value = variable.value
+        value = self._value_of(variable)
         return _widen(value) if value.ndim or value.is_floating_point() else value.item()
 
     def __setitem__(self, variable: Variable, value: Tensor) -> None:
-        target = variable.value
+        target = self._value_of(variable)
         if isinstance(value, int):
             target.fill_(value)
         elif value is not target:
             target.copy_(value)
 
     def count(self, counter: Variable, flags: Tensor) -> None:
-        counter.value.add_(flags.sum())
+        self._value_of(counter).add_(flags.sum())
 
     def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
         if condition:
             action()
 
     def update(self, rule: Callable[..., Any], variables: list[Variable], tensor: Tensor) -> None:
-        tensors = [tensor, *(variable.value for variable in variables)]
+        tensors = [tensor, *(self._value_of(variable) for variable in variables)]
         pieces: Any = [tensors]
         if tensor.is_cpu and tensor.numel() > _PIECE and all(x.is_contiguous() for x in tensors):
             pieces = zip(*(x.view(-1).split(_PIECE) for x in tensors), strict=True)
@@ -67,7 +96,7 @@ class Memory(base.Memory):
         bundles: list[list[list[Tensor]]] = [[]]
         size = 0
         for variables, tensor in jobs:
-            targets = [variable.value for variable in variables]
+            targets = [self._value_of(variable) for variable in variables]
             if targets[0].dtype in _HALF:
                 self.update(rule, variables, tensor)
                 continue
@@ -76,12 +105,27 @@ class Memory(base.Memory):
                 size = tensor.numel()
             bundles[-1].append([tensor, *targets])
         for rows in filter(None, bundles):
-            # Every rule works in place on its weight and state.
-            rule(*(Bundle(list(column)) for column in zip(*rows, strict=True)))
+            gradients, *columns = (Bundle(list(column)) for column in zip(*rows, strict=True))
+            for column, value in zip(columns, rule(gradients, *columns), strict=True):
+                if value is not column:
+                    column.copy_(value)
+
+    def rows(self, tensors: Sequence[Tensor], indices: Sequence[int]) -> list[list[Tensor]]:
+        columns = [
+            x.unbind() if torch.is_tensor(x) else x.tolist() if base.is_vector(x) else float(x)
+            for x in tensors
+        ]
+        return [[x if isinstance(x, float) else x[i] for x in columns] for i in indices]
+
+    def spread(
+        self, vectors: Sequence[Tensor], owners: list[int], sizes: list[int]
+    ) -> list[Tensor]:
+        # The owners share a rule, and so have equal entries.
+        return self.rows(vectors, owners[:1])[0]
 
     def scatter(self, variables: list[Variable], flat: Tensor) -> None:
-        targets = [variable.value for variable in variables]
-        torch._foreach_copy_(targets, torch._utils._unflatten_dense_tensors(flat, targets))
+        targets = [self._value_of(variable) for variable in variables]
+        hooks.private("foreach_copy_")(targets, hooks.private("unflatten")(flat, targets))
 
 
 class Backend(base.Backend):
@@ -92,7 +136,6 @@ class Backend(base.Backend):
     rsqrt = staticmethod(operator.methodcaller("rsqrt"))
     at_least = staticmethod(torch.clamp_min)
     matmul = staticmethod(torch.matmul)
-    eigh = staticmethod(torch.linalg.eigh)
 
     def entry_point(self, function: Function) -> Function:
         return torch.compiler.disable(torch.no_grad()(function))
@@ -106,11 +149,35 @@ class Backend(base.Backend):
         key: Hashable,
     ) -> None:
         gradients, rate, decay = arguments
-        step(Memory(), gradients, float(rate), decay)
+        if torch_shards.in_use():
+            gradients = list(map(torch_shards.whole, gradients))
+            with torch_shards.gathered(variables) as values:
+                step(State(values), gradients, float(rate), float(decay))
+        else:
+            step(State(), gradients, float(rate), float(decay))
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for device in ("cpu", "cuda", "mps", "xpu"):
+                if torch.is_autocast_enabled(device):
+                    undo.enter_context(torch.autocast(device, enabled=False))
+            settings = _precision_settings()
+            if lowered := [s for s in settings if s.fp32_precision not in ("none", "ieee")]:
+                for setting in settings:
+                    undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+            # The older switch cannot be read once only the newer ones have been used.
+            with contextlib.suppress(RuntimeError):
+                if (precision := torch.get_float32_matmul_precision()) != "highest":
+                    undo.callback(torch.set_float32_matmul_precision, precision)
+                    torch.set_float32_matmul_precision("highest")
+            for setting in lowered:
+                setting.fp32_precision = "ieee"
+            yield
 
     def as_gradient(self, gradient: Any, dtype: str) -> Any:
         if not (isinstance(gradient, torch.Tensor) and gradient.dtype is getattr(torch, dtype)):
-            gradient = keras.ops.convert_to_tensor(gradient, dtype)
+            gradient = keras.ops.convert_to_tensor(base.real(gradient), dtype)
         return gradient.to_dense() if gradient.is_sparse else gradient
 
     def unshared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -118,6 +185,40 @@ class Backend(base.Backend):
 
     def scalar(self, value: Tensor, dtype: str) -> Tensor:
         return float(value)
+
+    def cast(self, values: Tensor, dtype: str) -> Tensor:
+        if torch.is_tensor(values):
+            return values.to(getattr(torch, dtype))
+        return keras.ops.convert_to_tensor(values, dtype)
+
+    def like(self, value: Tensor, other: Tensor) -> float:
+        return float(value)
+
+    def counts_as_floats(self, counts: np.ndarray, dtype: str) -> Tensor:
+        # Nearly always the counts are equal, and one number is far quicker than an array.
+        return float(counts[0]) if len(set(counts.tolist())) == 1 else counts.astype("float64")
+
+    def needed_at_first(self, value: float, t: Tensor) -> float:
+        return value * (t == 1)
+
+    def raise_to(self, x: Tensor, least: Tensor) -> Tensor:
+        return x.clamp_min_(least) if least else x
+
+    def take(self, x: Tensor, indices: np.ndarray) -> Tensor:
+        return x[indices]
+
+    def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        try:
+            return torch.linalg.eigh(x)
+        # One matrix fails the whole batch, and Apple's GPUs have no `eigh` at all.
+        except torch.linalg.LinAlgError:
+            if len(x) == 1:
+                return x[:, 0] * np.nan, x * np.nan
+            values, vectors = zip(*map(self.eigh, x.split(1)), strict=True)
+            return torch.cat(values), torch.cat(vectors)
+        except NotImplementedError:
+            on_host = base.eigh_on_host(x.cpu().numpy())
+            return x.new_tensor(on_host[0]), x.new_tensor(on_host[1])
 
     def on_cpu(self) -> bool:
         return keras.ops.zeros(()).is_cpu
@@ -129,7 +230,7 @@ class Backend(base.Backend):
         return x.unbind(axis)
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        flat = torch._utils._flatten_dense_tensors(tensors)
+        flat = hooks.private("flatten")(tensors)
         return flat if len(tensors) > 1 else flat.clone()
 
     def pad(self, x: Tensor, extra: Sequence[int]) -> Tensor:
@@ -163,7 +264,7 @@ class Backend(base.Backend):
         # The kernel walks raw memory.
         plain = type(g) is torch.Tensor and g.is_cpu
         if plain := plain and g.is_contiguous() and w.is_contiguous() and h.is_contiguous():
-            torch._fused_adagrad_([w], [g], [h], _FIRST_STEP, lr=-size, **_NO_EXTRAS)
+            hooks.private("fused_adagrad")([w], [g], [h], _FIRST_STEP, lr=-size, **_NO_EXTRAS)
         return plain
 
     def norm(self, x: Tensor, axis: tuple[int, ...] | None = None) -> Tensor:

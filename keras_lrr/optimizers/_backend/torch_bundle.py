@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from keras_lrr.optimizers._backend import hooks
+
 
 def _foreach(name: str) -> Any:
-    function = getattr(torch, f"_foreach_{name}")
+    function = hooks.private(f"foreach_{name}")
 
     def method(self: "Bundle", *others: Any, **scalars: float) -> "Bundle":
         arguments = [x.tensors if isinstance(x, Bundle) else float(x) for x in others]
@@ -28,3 +30,4 @@ class Bundle:
     __imul__, lerp_ = _foreach("mul_"), _foreach("lerp_")
     addcmul_, addcdiv_ = _foreach("addcmul_"), _foreach("addcdiv_")
     sqrt, rsqrt = _foreach("sqrt"), _foreach("rsqrt")
+    clamp_min_, copy_ = _foreach("clamp_min_"), _foreach("copy_")

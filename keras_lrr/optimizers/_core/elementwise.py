@@ -10,31 +10,23 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 
 from keras_lrr.optimizers._backend import Rows, Tensor, Variable, backend
-from keras_lrr.optimizers._core.keras_hooks import state_dtype
 from keras_lrr.optimizers._core.step import Rule, Step
+from keras_lrr.optimizers._core.variables import filled, state_dtype
 
 #: The most variables in a pack.
 PACK_MEMBERS = 64
 
-RuleMaker = Callable[[Tensor, Tensor], Rule]
+#: Gives the rule's coefficients in one type, each a scalar or a vector over all the weights.
+Coefficients = Callable[[str], tuple[Tensor, ...]]
+RuleMaker = Callable[..., Rule]
 
 
 class Pack(NamedTuple):
     positions: list[int]
     dtype: str
-    state: list[Variable]
-
-
-def filled(value: float) -> Callable[..., Tensor]:
-    """An initializer for state. It uses NumPy, since JAX would compile for each shape."""
-
-    def initializer(shape: tuple[int, ...], dtype: str) -> Tensor:
-        return keras.ops.convert_to_tensor(np.full(shape, value, dtype), dtype)
-
-    return initializer
+    slots: list[Variable]
 
 
 def _has_few_rows(gradient: Any, table: Variable) -> bool:
@@ -77,7 +69,7 @@ class Elementwise:
             pack
             for pack in self.large
             if allowed
-            and _has_few_rows(step.gradients.get(pack.positions[0]), pack.state[0])
+            and _has_few_rows(step.gradients.get(pack.positions[0]), pack.slots[0])
             and (step.decoupled or pack.positions[0] not in step.decaying)
         ]
         kept = {pack.positions[0] for pack in sparse}
@@ -86,58 +78,66 @@ class Elementwise:
                 step.gradients[i] = backend.dense(gradient, step.weights[i].shape)
         return sparse
 
-    def update_rows(self, step: Step, make_rule: RuleMaker, sparse: list[Pack]) -> None:
-        for [i], dtype, state in sparse:
-            rule = make_rule(*step.scalars(dtype))
-            step.memory.update_rows(rule, [step.weights[i], *state], step.gradients[i])
+    def rules(
+        self, step: Step, coefficients: Coefficients, make_rule: RuleMaker, packs: list[Pack]
+    ) -> list[Rule]:
+        """Return the rule, without weight decay, of each of these large variables."""
+        return [
+            make_rule(*step.state.rows(coefficients(pack.dtype), pack.positions)[0])
+            for pack in packs
+        ]
 
-    def update(self, step: Step, make_rule: RuleMaker) -> None:
+    def update(self, step: Step, coefficients: Coefficients, make_rule: RuleMaker) -> None:
         """Update the variables with dense gradients, and decay those with sparse ones."""
+        state, coefficients = step.state, functools.cache(coefficients)
+        rate = functools.cache(lambda dtype: backend.scalar(step.rate, dtype))
 
-        @functools.cache
-        def plain(dtype: str) -> tuple[Rule, Tensor]:
-            t, rate = step.scalars(dtype)
-            return make_rule(t, rate), rate
+        def decayed(rule: Rule, positions: list[int], dtype: str) -> Rule:
+            return step.with_decay(rule, step.strength(positions, dtype), rate(dtype))
 
-        def rule_for(positions: list[int], dtype: str) -> Rule:
-            rule, rate = plain(dtype)
-            return step.with_decay(rule, step.strength(positions, dtype), rate)
-
-        # By type and by whether they decay, which is all that their rules differ in.
-        alike: dict[tuple[str, bool], list[Pack]] = {}
+        # Variables of one type that all decay, or all do not, may be able to share a rule.
+        alike: dict[tuple[str, bool], dict[int, Pack]] = {}
         for pack in self.large:
             [i], dtype, _ = pack
             if isinstance(gradient := step.gradients.get(i), Rows):
-                if (strength := step.strength([i], dtype)) is not None:
-                    decay = step.with_decay(lambda _, w: (w,), strength, plain(dtype)[1])
-                    step.memory.update(decay, [step.weights[i]], None)
+                if i in step.decaying:
+                    state.update(decayed(lambda _, w: (w,), [i], dtype), [step.weights[i]], None)
             elif gradient is not None:
-                alike.setdefault((dtype, i in step.decaying), []).append(pack)
-        for (dtype, _), group in alike.items():
-            jobs = [([step.weights[i], *state], step.gradients[i]) for [i], _, state in group]
-            step.memory.update_all(rule_for(group[0].positions, dtype), jobs)
+                alike.setdefault((dtype, i in step.decaying), {})[i] = pack
+        for (dtype, _), packs in alike.items():
+            groups = state.sharing_a_rule(step.counter, list(packs), joined=False)
+            rows = state.rows(coefficients(dtype), [group[0] for group in groups])
+            for group, own in zip(groups, rows, strict=True):
+                jobs = [([step.weights[i], *packs[i].slots], step.gradients[i]) for i in group]
+                state.update_all(decayed(make_rule(*own), group[:1], dtype), jobs)
         for pack in self.packs:
             if present := [i for i in pack.positions if i in step.gradients]:
-                self._update_pack(step, rule_for(present, pack.dtype), pack, present)
+                for group in state.sharing_a_rule(step.counter, present, joined=True):
+                    own = state.spread(
+                        coefficients(pack.dtype), group, [self.sizes[i] for i in group]
+                    )
+                    self._update_pack(
+                        step, decayed(make_rule(*own), group, pack.dtype), pack, group
+                    )
 
     def _update_pack(self, step: Step, rule: Rule, pack: Pack, present: list[int]) -> None:
-        memory, weights = step.memory, [step.weights[i] for i in present]
+        state, weights = step.state, [step.weights[i] for i in present]
         gradient = backend.join([step.gradients[i] for i in present])
-        weight = backend.join([memory[variable] for variable in weights])
-        state = [memory[variable] for variable in pack.state]
+        weight = backend.join([state[variable] for variable in weights])
+        slots = [state[variable] for variable in pack.slots]
         if len(present) == len(pack.positions):
-            weight, *state = rule(gradient, weight, *state)
+            weight, *slots = rule(gradient, weight, *slots)
         else:
-            parts = [self._split(x, pack.positions) for x in state]
+            parts = [self._split(x, pack.positions) for x in slots]
             taken = [backend.join([part[i] for i in present]) for part in parts]
             weight, *taken = rule(gradient, weight, *taken)
-            state = [
+            slots = [
                 backend.join(list((part | self._split(x, present)).values()))
                 for part, x in zip(parts, taken, strict=True)
             ]
-        memory.scatter(weights, weight)
-        for variable, value in zip(pack.state, state, strict=True):
-            memory[variable] = value
+        state.scatter(weights, weight)
+        for variable, value in zip(pack.slots, slots, strict=True):
+            state[variable] = value
 
     def _split(self, flat: Tensor, positions: list[int]) -> dict[int, Tensor]:
         parts, start = {}, 0

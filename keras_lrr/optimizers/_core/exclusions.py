@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from keras_lrr.optimizers._backend import Variable
-from keras_lrr.optimizers._core.keras_hooks import label
+from keras_lrr.optimizers._core.variables import label
 
 
 def _describe(variable: Variable) -> dict[str, Any]:
@@ -28,6 +28,31 @@ def _find(saved: dict[str, Any], variables: list[Variable]) -> int | None:
         if len(found) == 1:
             return found[0]
     return None
+
+
+def _alternatives(pattern: str) -> list[str]:
+    """Spell out a regular expression's alternatives: "a(b|c)" gives "a(b)" and "a(c)"."""
+    flags = re.match(r"(\(\?[a-zA-Z]+\))*", pattern)
+    groups = [[flags.end() if flags else 0]]
+    # An escape, a character class, a group's start, or a group's end with any repetition.
+    for token in re.finditer(r"\\.|\[\^?\]?(\\.|[^]])*]|\((\?(:|P<\w+>|))?|\)[*+{]?|\|", pattern):
+        if token[0].startswith("("):
+            # The alternatives of a lookaround or of a repeated group are not separate patterns.
+            groups.append([] if token[0] == "(?" else [token.end()])
+        elif token[0] == "|" and groups[-1]:
+            groups[-1].append(token.end())
+        elif token[0].startswith(")"):
+            starts = groups.pop()
+            if len(starts) > 1 and token[0] == ")" and all(groups):
+                return _spelled_out(pattern, starts, token.start())
+    return _spelled_out(pattern, groups[0], len(pattern)) if len(groups[0]) > 1 else [pattern]
+
+
+def _spelled_out(pattern: str, starts: list[int], end: int) -> list[str]:
+    ends = [*(start - 1 for start in starts[1:]), end]
+    choices = (pattern[start:stop] for start, stop in zip(starts, ends, strict=True))
+    patterns = (pattern[: starts[0]] + choice + pattern[end:] for choice in choices)
+    return list(dict.fromkeys(each for whole in patterns for each in _alternatives(whole)))
 
 
 class Exclusions:
@@ -61,10 +86,16 @@ class Exclusions:
             _describe(variables[i]) | {"position": i, "of": len(variables)}
             for i in sorted(excluded)
         ]
-        for pattern in self.patterns:
+        for text in (text for each in self.patterns for text in _alternatives(each.pattern)):
             # Keras looks at names alone, so that a layer's name silently excludes nothing.
-            by_name = {i for i, v in enumerate(variables) if pattern.search(v.name)}
-            excluded |= by_name or {i for i, v in enumerate(variables) if pattern.search(label(v))}
+            found = {i for i, v in enumerate(variables) if re.search(text, v.name)}
+            found = found or {i for i, v in enumerate(variables) if re.search(text, label(v))}
+            if not found:
+                warnings.warn(
+                    f"`exclude_from_weight_decay`: '{text}' matches no trainable variable.",
+                    stacklevel=2,
+                )
+            excluded |= found
         return excluded
 
     def get_config(self) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """What the Adam family shares: two moving averages and their bias corrections."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from keras_lrr import _checks
 from keras_lrr.optimizers._backend import Tensor, backend
 from keras_lrr.optimizers._core.optimizer import RuleOptimizer
+from keras_lrr.optimizers._core.settings import Check
+from keras_lrr.optimizers._core.step import Step
 
 
 def correction(beta: float, t: Tensor) -> Tensor:
@@ -14,15 +16,17 @@ def correction(beta: float, t: Tensor) -> Tensor:
 
 
 class MomentOptimizer(RuleOptimizer):
-    _arguments = ("beta_1", "beta_2", "epsilon")
+    _arguments: ClassVar[dict[str, Check]] = {
+        "beta_1": _checks.beta,
+        "beta_2": _checks.beta,
+        "epsilon": _checks.epsilon,
+    }
 
     def __init__(
         self, learning_rate: Any, beta_1: float, beta_2: float, epsilon: float, **kwargs: Any
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.beta_1 = _checks.beta("beta_1", beta_1)
-        self.beta_2 = _checks.beta("beta_2", beta_2)
-        self.epsilon = _checks.epsilon("epsilon", epsilon)
+        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
 
     def _slots(self) -> dict[str, float]:
         return {"momentum": 0.0, "velocity": 0.0}
@@ -43,7 +47,7 @@ class MomentOptimizer(RuleOptimizer):
         denominator += floor
         return backend.add_quotient(w, m, denominator, size)
 
-    def _corrected(self, t: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
-        """The size and floor for α·m̂/(√v̂ + ε), so that no tensor needs correcting."""
+    def _coefficients(self, step: Step, t: Tensor, rate: Tensor) -> tuple[Tensor, ...]:
+        """Return the size and floor for α·m̂/(√v̂ + ε), so that no tensor needs correcting."""
         root = correction(self.beta_2, t) ** 0.5
         return -rate * root / correction(self.beta_1, t), self.epsilon * root

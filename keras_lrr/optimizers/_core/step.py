@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from keras import ops
 
-from keras_lrr.optimizers._backend import Memory, Tensor, Variable, backend
+from keras_lrr.optimizers._backend import State, Tensor, Variable, backend
 
 #: Maps (gradient, weight, *state) to (weight, *state), element by element.
 Rule = Callable[..., tuple[Tensor, ...]]
@@ -16,24 +16,39 @@ Rule = Callable[..., tuple[Tensor, ...]]
 
 @dataclasses.dataclass
 class Step:
-    memory: Memory
+    state: State
     weights: list[Variable]
     #: By position in `weights`. A variable without a gradient is left alone.
     gradients: dict[int, Any]
-    #: Real updates, counted from 1. An integer, since float32 stops counting at 2²⁴.
-    t: Tensor
+    #: The variable that counts each weight's updates.
+    counter: Variable
+    #: Keras's count of the earlier updates, which users may set in order to place a schedule.
+    iterations: Tensor
     rate: Tensor
     decay: Tensor
     #: The positions that decay.
     decaying: frozenset[int]
     decoupled: bool
 
-    def scalars(self, dtype: str) -> tuple[Tensor, Tensor]:
-        """The update's number and its rate, as floats."""
-        return backend.scalar(self.t, dtype), backend.scalar(self.rate, dtype)
+    def updates(self) -> Tensor:
+        """Return t, which counts this update too, for each weight. Use it with `backend.scalars`.
+
+        The counts are integers, since float32 stops counting at 2²⁴.
+        """
+        return self.state.counts(self.counter, self.iterations) + 1
+
+    def given(self, positions: Iterable[int]) -> np.ndarray:
+        """Return for each of these variables whether this step has a gradient for it."""
+        return np.array([i in self.gradients for i in positions], bool)
+
+    def count(self) -> None:
+        """Count this update for the variables that had a gradient."""
+        everyone = len(self.gradients) == len(self.weights)
+        steps = 1 if everyone else self.given(range(len(self.weights)))
+        self.state.advance(self.counter, self.iterations, steps)
 
     def strength(self, positions: Sequence[int], dtype: str) -> Tensor | None:
-        """λ for these variables joined in one vector, or None if none of them decays."""
+        """Return λ for these variables joined in one vector, or None if none of them decays."""
         decays = [i in self.decaying for i in positions]
         if not any(decays):
             return None
@@ -44,7 +59,7 @@ class Step:
         return strength * ops.convert_to_tensor(np.repeat(np.array(decays, dtype), sizes), dtype)
 
     def with_decay(self, rule: Rule, strength: Tensor | None, rate: Tensor) -> Rule:
-        """`rule` with weight decay in the same pass."""
+        """Return `rule` with weight decay in the same pass."""
         if strength is None:
             return rule
         if not self.decoupled:

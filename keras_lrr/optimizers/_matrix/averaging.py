@@ -4,13 +4,12 @@ Everything here works element by element. A matrix has one entry, for its root m
 a vector has one for each of its elements. State that is all zeros is a fresh start.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras_lrr.optimizers._backend import Tensor, backend
+from keras_lrr.optimizers._matrix import vanishing
 
-xp = backend.xp
-
-_WARMUP_STEPS = 20
+_WARMUP_STEPS = 50
 #: After this many updates the steps and the lead fade, with these powers of t.
 _FADE_START, _STEP_FADE, _LEAD_FADE = 200, 0.65, 0.35
 #: The share of a step that the weights take at once. They take the rest as the average moves.
@@ -19,10 +18,25 @@ _LEAD = 0.2
 _AVERAGING = 3
 #: The share that a new gradient gets in v.
 _SQUARE_SHARE = 0.02
-#: A gradient below this fraction of its usual size has vanished.
-_VANISHED = 1e-4
-# Keeps 0/0 at zero, and is far below any square that float32 can sum.
-_TINY = 1e-37
+
+
+class Phase(NamedTuple):
+    """What depends on the update's number alone."""
+
+    #: 1/t, and the share that a new gradient gets in v.
+    share: Tensor
+    square_share: Tensor
+    #: ρ for an ordinary gradient, and ℓ.
+    size: Tensor
+    lead: Tensor
+
+    @classmethod
+    def at(cls, t: Tensor, xp: Any = backend.scalars) -> "Phase":
+        share = 1 / t
+        fade = xp.log(xp.clip(_FADE_START * share, 0.0, 1.0))
+        size = xp.clip(t * (1 / _WARMUP_STEPS), 0.0, 1.0) * xp.exp(_STEP_FADE * fade)
+        lead = _LEAD * xp.exp(_LEAD_FADE * fade)
+        return cls(share, xp.clip(share, _SQUARE_SHARE, 1.0), size, lead)
 
 
 class GradientSize(NamedTuple):
@@ -33,23 +47,17 @@ class GradientSize(NamedTuple):
     #: The mean over the whole run.
     usual: Tensor
 
-    def after(self, size: Tensor, t: Tensor) -> "GradientSize":
-        share = 1 / t
-        # One huge gradient must not make all the later ones look vanished.
-        bounded = xp.where(self.usual > 0, xp.minimum(size, 100 * self.usual), size)
+    def after(self, size: Tensor, phase: Phase) -> "GradientSize":
         change = size * size - self.mean_square
-        return GradientSize(
-            self.mean_square + backend.at_least(share, _SQUARE_SHARE) * change,
-            self.usual + share * (bounded - self.usual),
-        )
+        mean_square = self.mean_square + phase.square_share * change
+        return GradientSize(mean_square, vanishing.usual_size(self.usual, size, phase.share))
 
     def inverse(self) -> Tensor:
-        """1/√v."""
-        return backend.rsqrt(self.mean_square + _TINY)
+        """Return 1/√v."""
+        return backend.rsqrt(self.mean_square + vanishing.TINY)
 
     def activity(self, size: Tensor) -> Tensor:
-        """φ, which is 1 for an ordinary gradient and falls to 0 with one that vanishes."""
-        return size / (xp.maximum(size, _VANISHED * self.usual) + _TINY)
+        return vanishing.activity(self.usual, size)
 
 
 class Averaging(NamedTuple):
@@ -61,12 +69,9 @@ class Averaging(NamedTuple):
     follow: Tensor
 
     @classmethod
-    def at(cls, t: Tensor, activity: Tensor, rate: Tensor) -> "Averaging":
-        share = 1 / t
-        fade = xp.log(xp.clip(_FADE_START * share, 0.0, 1.0))
-        size = activity * xp.clip(t * (1 / _WARMUP_STEPS), 0.0, 1.0) * xp.exp(_STEP_FADE * fade)
-        lead = _LEAD * xp.exp(_LEAD_FADE * fade)
-        pull = activity * _AVERAGING * share
+    def at(cls, phase: Phase, activity: Tensor, rate: Tensor) -> "Averaging":
+        size, lead = activity * phase.size, phase.lead
+        pull = activity * (_AVERAGING * phase.share)
         keep = 1 / (1 + pull)
         return cls(keep, keep * size, -rate * lead * size, -rate * (1 - lead) * pull)
 

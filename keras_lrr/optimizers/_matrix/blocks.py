@@ -9,13 +9,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_lrr.optimizers._backend import Tensor, backend
-from keras_lrr.optimizers._matrix.layout import Side
+from keras_lrr.optimizers._backend import State, Tensor, Variable, backend
+from keras_lrr.optimizers._matrix.layout import Partition
 
 xp = backend.xp
 
 
-def multiply(factor: Tensor, g: Tensor, side: Side, axis: int) -> Tensor:
+def multiply(factor: Tensor, g: Tensor, side: Partition, axis: int) -> Tensor:
     """factor·G for the rows, or G·factor for the columns."""
     if side.is_diagonal:
         shape = (side.length, 1) if axis == 1 else (1, side.length)
@@ -25,13 +25,13 @@ def multiply(factor: Tensor, g: Tensor, side: Side, axis: int) -> Tensor:
     return _from_blocks(product, side, axis)
 
 
-def gram(g: Tensor, side: Side, axis: int) -> Tensor:
+def gram(g: Tensor, side: Partition, axis: int) -> Tensor:
     """The diagonal blocks of G·Gᵀ for the rows, or of Gᵀ·G for the columns."""
     if side.is_diagonal:
         return backend.reshape(xp.sum(g * g, 3 - axis), (g.shape[0] * side.length, 1, 1))
     blocks = _to_blocks(g, side, axis)
     pair = (blocks, transposed(blocks))
-    return backend.exact_matmul(*(pair if axis == 1 else pair[::-1]))
+    return backend.matmul(*(pair if axis == 1 else pair[::-1]))
 
 
 def transposed(blocks: Tensor) -> Tensor:
@@ -52,6 +52,15 @@ def concatenate(tensors: list[Tensor]) -> Tensor:
     return xp.concatenate(tensors) if len(tensors) > 1 else tensors[0]
 
 
+def assign_pooled(state: State, factors: list[Variable], pooled: Tensor) -> None:
+    """Assign consecutive blocks to the factors: the reverse of `enlarged` and `concatenate`."""
+    start = 0
+    for factor in factors:
+        count, size, _ = factor.shape
+        state[factor] = pooled[start : start + count, :size, :size]
+        start += count
+
+
 def scaled_identities(scale: float) -> Callable[..., Tensor]:
     """An initializer for a factor. It uses NumPy, since JAX would compile for each shape."""
 
@@ -62,7 +71,7 @@ def scaled_identities(scale: float) -> Callable[..., Tensor]:
     return initializer
 
 
-def _to_blocks(x: Tensor, side: Side, axis: int) -> Tensor:
+def _to_blocks(x: Tensor, side: Partition, axis: int) -> Tensor:
     """Cut (batch, m, n) along `axis` into (batch · blocks, size, n) or (…, m, size)."""
     batch, m, n = x.shape
     if side.overhang:
@@ -76,7 +85,7 @@ def _to_blocks(x: Tensor, side: Side, axis: int) -> Tensor:
     return backend.reshape(x, (batch * side.blocks, m, side.size))
 
 
-def _from_blocks(x: Tensor, side: Side, axis: int) -> Tensor:
+def _from_blocks(x: Tensor, side: Partition, axis: int) -> Tensor:
     blocks, m, n = x.shape
     batch, padded = blocks // side.blocks, side.blocks * side.size
     if axis == 1:

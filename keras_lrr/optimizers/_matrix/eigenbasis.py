@@ -7,7 +7,7 @@ All arguments are shaped (blocks, size, size), and a matrix's diagonal has a mea
 from keras_lrr.optimizers._backend import Tensor, backend
 from keras_lrr.optimizers._matrix.blocks import identity, transposed
 
-xp, product = backend.xp, backend.exact_matmul
+xp, product = backend.xp, backend.matmul
 
 
 def rotate(basis: Tensor, matrices: Tensor) -> Tensor:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_lrr.optimizers._backend import Memory, Tensor, Variable, backend
-from keras_lrr.optimizers._core.elementwise import filled
-from keras_lrr.optimizers._matrix import blocks, eigenbasis
-from keras_lrr.optimizers._matrix.layout import Batch, Side, Sides
+from keras_lrr.optimizers._backend import State, Tensor, Variable, backend
+from keras_lrr.optimizers._core.variables import filled
+from keras_lrr.optimizers._matrix import blocks, eigenbasis, layout
+from keras_lrr.optimizers._matrix.layout import Batch, Partition, Partitions
 
 xp = backend.xp
 
@@ -27,20 +27,27 @@ _DAMPING = 3e-4
 
 
 class Factor(NamedTuple):
-    side: Side
+    side: Partition
     axis: int
     #: The inverse square roots of a side's blocks, or the statistics of a diagonal.
-    state: Variable
+    values: Variable
 
 
-def words(sides: Sides) -> int:
-    """How many numbers of state one matrix needs."""
+def words(sides: Partitions) -> int:
+    """Return how many numbers of state one matrix needs."""
     block = 1 + 2 * BLOCK_SIZE**2
     return sum(s.length if s.is_diagonal else s.blocks * (block + s.size**2) for s in sides)
 
 
 def _damping(samples: Tensor) -> Tensor:
     return 1 / (samples * samples) + _DAMPING
+
+
+def _whiten(state: State, factor: Factor, g: Tensor, t: Tensor) -> Tensor:
+    root = state[factor.values]
+    if factor.side.is_diagonal:
+        root = backend.rsqrt(backend.reshape(root, (-1, factor.side.length, 1)) + _damping(t))
+    return blocks.multiply(root, g, factor.side, factor.axis)
 
 
 class KLPreconditioner:
@@ -53,11 +60,8 @@ class KLPreconditioner:
             return optimizer.add_variable(shape, filled(0), dtype, name=f"{name}_{dtype}")
 
         self._factors: dict[Batch, list[Factor]] = {}
-        self.members: dict[Batch, slice] = {}
-        first = 0
+        self.members = layout.members(batches)
         for number, batch in enumerate(batches):
-            self.members[batch] = members = slice(first, first + len(batch.positions))
-            first = members.stop
             # The rows' product comes second, since its result needs no transposing. A diagonal
             # learns from the output of the other side, so it comes last of all.
             factors = [
@@ -68,7 +72,7 @@ class KLPreconditioner:
         # For each block: its matrix, a number for that matrix's side, and the side's length.
         owners: list[tuple[int, int, int]] = []
         for batch, (side, _, _) in self._blocked():
-            for matrix in range(first)[self.members[batch]]:
+            for matrix in range(self.members[batch].start, self.members[batch].stop):
                 owners += [(matrix, len(owners), side.length)] * side.blocks
         self._matrix_of, self._side_of, self._length_of = np.array(owners, "int32").reshape(-1, 3).T
         self._samples = zeros("samples", len(owners))
@@ -76,79 +80,69 @@ class KLPreconditioner:
         self._bases = zeros("bases", len(owners), BLOCK_SIZE, BLOCK_SIZE)
 
     def refreshed(self) -> list[Variable]:
-        """The variables that `refresh` assigns to."""
-        roots = [factor.state for _, factor in self._blocked()]
+        """Return the variables that `refresh` assigns to."""
+        roots = [factor.values for _, factor in self._blocked()]
         return [self._samples, self._statistics, self._bases, *roots] if roots else []
 
     def diagonals(self, batch: Batch) -> list[Variable]:
-        """The variables that `apply` assigns to."""
-        return [factor.state for factor in self._factors[batch] if factor.side.is_diagonal]
+        """Return the variables that `apply` assigns to."""
+        return [factor.values for factor in self._factors[batch] if factor.side.is_diagonal]
 
-    def apply(self, memory: Memory, batch: Batch, g: Tensor, t: Tensor, weight: Tensor) -> Tensor:
-        """A·G·B for update number `t` of each member, which is shaped (batch, 1, 1).
+    def apply(self, state: State, batch: Batch, g: Tensor, t: Tensor, weight: Tensor) -> Tensor:
+        """Return A·G·B for update number `t` of each member, which is shaped (batch, 1, 1).
 
         A diagonal is cheap, and a row of an embedding may be seen only now and then. So its
         statistics take in every gradient, with this `weight` from 0 to 1.
         """
-        for side, axis, state in self._factors[batch]:
-            factor = memory[state]
-            if side.is_diagonal:
-                squares = backend.squared_norms(g, (3 - axis,))
-                old = backend.reshape(factor, squares.shape)
-                change = squares / xp.mean(squares, axis, keepdims=True) - old
+        for factor in self._factors[batch]:
+            if factor.side.is_diagonal:
+                squares = backend.squared_norms(g, (3 - factor.axis,))
+                old = backend.reshape(state[factor.values], squares.shape)
+                change = squares / xp.mean(squares, factor.axis, keepdims=True) - old
                 share = weight * backend.at_least(1 / t, _DIAGONAL_SHARE)
                 new = old + backend.finite_part(share * change)
-                memory[state] = backend.reshape(new, state.shape)
-                factor = backend.rsqrt(new + _damping(t))
-            g = blocks.multiply(factor, g, side, axis)
+                state[factor.values] = backend.reshape(new, factor.values.shape)
+            g = _whiten(state, factor, g, t)
         return g
 
     def refresh(
-        self, memory: Memory, gradient_of: Callable[[Batch], Tensor], t: Tensor, due: Tensor
+        self, state: State, gradient_of: Callable[[Batch], Tensor], t: Tensor, due: Tensor
     ) -> None:
         """Add a sample to the blocks of the matrices that are `due`, and renew their roots."""
-        grams = blocks.concatenate(list(self._grams(memory, gradient_of, t)))
+        t, due = backend.cast(t, self._dtype), backend.cast(due, "bool")
+        grams = blocks.concatenate(list(self._grams(state, gradient_of, t)))
         eye = blocks.identity(grams)
         traces = backend.group_sums(xp.sum(grams * eye, (1, 2)), self._side_of)
         scale = backend.constant(self._length_of, self._dtype) / traces
         # A gradient that is zero or not finite leaves its blocks as they were. The first update
         # takes no sample either: it only replaces the roots' zeros with the identity.
         taken = backend.take(due & (t > 1), self._matrix_of) & xp.isfinite(scale) & (scale > 0)
-        before = memory[self._samples]
+        before = state[self._samples]
         samples = xp.where(taken, before + 1, before)
         scale, taken, before, k = (
             backend.reshape(x, (-1, 1, 1))
             for x in (scale, taken, before, backend.at_least(samples, 1.0))
         )
-        old = memory[self._statistics]
+        old = state[self._statistics]
         share = backend.at_least(1 / k, _BLOCK_SHARE)
         statistics = xp.where(taken, old + share * (scale * grams - old), old)
-        bases = xp.where(before > 0, memory[self._bases], eye)
+        bases = xp.where(before > 0, state[self._bases], eye)
         bases = xp.where(taken, eigenbasis.rotate(bases, statistics), bases)
         roots = eigenbasis.inverse_square_root(bases, statistics, _damping(k))
-        memory[self._samples], memory[self._statistics] = samples, statistics
-        memory[self._bases], start = bases, 0
-        for _, (side, _, root) in self._blocked():
-            memory[root] = roots[start : start + root.shape[0], : side.size, : side.size]
-            start += root.shape[0]
+        state[self._samples], state[self._statistics] = samples, statistics
+        state[self._bases] = bases
+        blocks.assign_pooled(state, [factor.values for _, factor in self._blocked()], roots)
 
     def _grams(
-        self, memory: Memory, gradient_of: Callable[[Batch], Tensor], t: Tensor
+        self, state: State, gradient_of: Callable[[Batch], Tensor], t: Tensor
     ) -> Iterator[Tensor]:
-        """For each side with blocks, the Gram matrices of G·B or (A·G)ᵀ, padded to one size."""
+        """For each side with blocks, yield the Gram matrices of G·B or (A·G)ᵀ, at one size."""
         for batch, factors in self._factors.items():
             g = gradient_of(batch)
-            for own, (side, axis, state) in zip(factors, reversed(factors), strict=True):
-                if own.side.is_diagonal:
-                    continue
-                factor = memory[state]
-                if side.is_diagonal:
-                    damping = backend.reshape(
-                        _damping(keras.ops.cast(t[self.members[batch]], batch.dtype)), (-1, 1)
-                    )
-                    factor = backend.rsqrt(backend.reshape(factor, (-1, side.length)) + damping)
-                whitened = blocks.multiply(factor, g, side, axis)
-                yield blocks.enlarged(blocks.gram(whitened, own.side, own.axis), BLOCK_SIZE)
+            for own, other in zip(factors, reversed(factors), strict=True):
+                if not own.side.is_diagonal:
+                    whitened = _whiten(state, other, g, t[self.members[batch], None, None])
+                    yield blocks.enlarged(blocks.gram(whitened, own.side, own.axis), BLOCK_SIZE)
 
     def _blocked(self) -> list[tuple[Batch, Factor]]:
         return [(b, f) for b, each in self._factors.items() for f in each if not f.side.is_diagonal]

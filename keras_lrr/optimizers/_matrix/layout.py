@@ -3,18 +3,19 @@
 The layout decides the shapes of the state, so it is part of the saved format.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from keras_lrr.optimizers._backend import Variable
-from keras_lrr.optimizers._core.keras_hooks import state_dtype
+from keras_lrr.optimizers._core.variables import state_dtype
 
 #: A longer side, such as a vocabulary, keeps only the diagonal of its Shampoo factor.
 LONGEST_BLOCKED_SIDE = 8192
 
 
-class Side(NamedTuple):
+class Partition(NamedTuple):
     """`blocks` of `size` cover `length`; the last may overhang. Size 1 is a diagonal."""
 
     length: int
@@ -31,7 +32,7 @@ class Side(NamedTuple):
 
 
 #: The rows and the columns of a matrix.
-Sides = tuple[Side, Side]
+Partitions = tuple[Partition, Partition]
 
 
 class Batch(NamedTuple):
@@ -39,7 +40,7 @@ class Batch(NamedTuple):
 
     #: Where the members stand among the optimizer's variables.
     positions: tuple[int, ...]
-    sides: Sides
+    sides: Partitions
     dtype: str
 
     @property
@@ -52,6 +53,12 @@ class Batch(NamedTuple):
         return len(self.positions) * side.blocks, side.size, side.size
 
 
+def members(batches: Sequence[Batch]) -> dict[Batch, slice]:
+    """Return each batch's part of a vector that has an entry for each matrix, batch by batch."""
+    ends = itertools.accumulate(len(batch.positions) for batch in batches)
+    return {b: slice(end - len(b.positions), end) for b, end in zip(batches, ends, strict=True)}
+
+
 def as_matrix(shape: Sequence[int]) -> tuple[int, int] | None:
     """Rows and columns, or None for a variable that follows the element-wise rule."""
     axes = [int(axis) for axis in shape if axis != 1]
@@ -62,33 +69,35 @@ def as_matrix(shape: Sequence[int]) -> tuple[int, int] | None:
     return min(((math.prod(axes[:cut]), math.prod(axes[cut:])) for cut in cuts), key=max)
 
 
-def as_diagonal(length: int) -> Side:
-    return Side(length, length, 1)
+def as_diagonal(length: int) -> Partition:
+    return Partition(length, length, 1)
 
 
-def as_blocks(length: int, block_size: int | None) -> Side:
+def as_blocks(length: int, block_size: int | None) -> Partition:
     """The fewest blocks of at most `block_size`, as ShampooW cuts a side."""
     if block_size is None:
-        return Side(length, 1, length)
+        return Partition(length, 1, length)
     if length > LONGEST_BLOCKED_SIDE:
         return as_diagonal(length)
     count = math.ceil(length / block_size)
-    return Side(length, count, math.ceil(length / count))
+    return Partition(length, count, math.ceil(length / count))
 
 
-def as_even_blocks(length: int, block_size: int) -> Side:
+def as_even_blocks(length: int, block_size: int) -> Partition:
     """Blocks of at most `block_size`, and up to a quarter less if that saves padding the side."""
     fewest = math.ceil(length / block_size)
     counts = range(fewest, 4 * length // (3 * block_size) + 1)
     count = next((count for count in counts if length % count == 0), fewest)
-    return Side(length, count, math.ceil(length / count))
+    return Partition(length, count, math.ceil(length / count))
 
 
 def into_batches(
-    matrices: dict[int, Variable], sides_of: Callable[[Variable], Sides | None], most_weights: int
+    matrices: dict[int, Variable],
+    sides_of: Callable[[Variable], Partitions | None],
+    most_weights: int,
 ) -> list[Batch]:
     """Group the matrices, with at most `most_weights` in a batch of more than one."""
-    alike: dict[tuple[Sides, str], list[int]] = {}
+    alike: dict[tuple[Partitions, str], list[int]] = {}
     for i, weight in matrices.items():
         if sides := sides_of(weight):
             alike.setdefault((sides, state_dtype(weight)), []).append(i)

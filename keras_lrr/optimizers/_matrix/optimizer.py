@@ -9,11 +9,11 @@ import keras
 import numpy as np
 
 from keras_lrr.optimizers._backend import Tensor, Variable, backend
-from keras_lrr.optimizers._core.keras_hooks import state_dtype
 from keras_lrr.optimizers._core.optimizer import RuleOptimizer
 from keras_lrr.optimizers._core.step import Step
+from keras_lrr.optimizers._core.variables import state_dtype
 from keras_lrr.optimizers._matrix import summary
-from keras_lrr.optimizers._matrix.layout import Batch, Sides, into_batches
+from keras_lrr.optimizers._matrix.layout import Batch, Partitions, into_batches
 
 
 @dataclasses.dataclass
@@ -28,11 +28,11 @@ class MatrixOptimizer(RuleOptimizer):
     #: saved format.
     _batch_weights: ClassVar[int]
 
-    def _sides(self, variable: Variable) -> Sides | None:
+    def _sides(self, variable: Variable) -> Partitions | None:
         """How the variable is cut into blocks, or None if it follows the element-wise rule."""
         raise NotImplementedError
 
-    def _matrix_words(self, sides: Sides) -> int:
+    def _matrix_words(self, sides: Partitions) -> int:
         """How many numbers of state a matrix needs."""
         raise NotImplementedError
 
@@ -74,9 +74,13 @@ class MatrixOptimizer(RuleOptimizer):
         return words * np.dtype(state_dtype(variable)).itemsize
 
     def _build_matrices(self, weights: dict[int, Variable]) -> dict[int, Variable]:
-        self._blocking = _Layout(into_batches(weights, self._sides, self._batch_weights))
-        self._build_preconditioner(self._blocking.batches, weights)
+        self._batching = _Layout(into_batches(weights, self._sides, self._batch_weights))
+        self._build_preconditioner(self._batching.batches, weights)
         return {i: weight for i, weight in weights.items() if not self._sides(weight)}
+
+    def _update(self, step: Step) -> None:
+        with backend.full_precision():
+            super()._update(step)
 
     def _before_update(self, step: Step) -> None:
         if batches := self._batches_with_gradients(step):
@@ -88,20 +92,14 @@ class MatrixOptimizer(RuleOptimizer):
             self._update_matrices(step, batches)
 
     def _batches_with_gradients(self, step: Step) -> list[Batch]:
-        return [
-            batch for batch in self._blocking.batches if have_gradients(step, batch.positions).any()
-        ]
-
-
-def have_gradients(step: Step, positions: Sequence[int]) -> np.ndarray:
-    """For each of these variables, whether this step has a gradient for it."""
-    return np.array([i in step.gradients for i in positions])
+        given = step.gradients.keys()
+        return [batch for batch in self._batching.batches if not given.isdisjoint(batch.positions)]
 
 
 def stacked_gradients(
     step: Step, batch: Batch, change: Callable[[int, Tensor], Tensor] = lambda i, g: g
 ) -> Tensor:
-    """`change(position, gradient)` of each member as (batch, m, n), with zeros for no gradient."""
+    """Stack `change(position, gradient)` as (batch, m, n), with zeros for a missing gradient."""
     return backend.stack(
         [
             backend.reshape(change(i, step.gradients[i]), batch.matrix)
@@ -112,6 +110,7 @@ def stacked_gradients(
     )
 
 
-def run_batch(step: Step, batch: Batch, update: Callable[[], None], state: list[Variable]) -> None:
-    """Run `update`, which assigns to nothing but the batch's weights and `state`."""
-    step.memory.in_turn(update, [*state, *(step.weights[i] for i in batch.positions)], step.t)
+def run_batch(step: Step, batch: Batch, update: Callable[[], None], writes: list[Variable]) -> None:
+    """Run `update`, which assigns to nothing but the batch's weights and `writes`."""
+    weights = [step.weights[i] for i in batch.positions]
+    step.state.sequentially(update, writes + weights, step.iterations)

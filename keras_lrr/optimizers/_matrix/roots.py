@@ -20,7 +20,7 @@ def by_eigh(matrices: Tensor, floor: Tensor, power: float = -0.25) -> Tensor:
     """The roots, with eigenvalues raised to `floor`, shaped (blocks, 1, 1)."""
     values, vectors = backend.eigh(matrices)
     half = vectors * backend.at_least(values[:, None, :], floor) ** (power / 2)
-    return backend.exact_matmul(half, xp.swapaxes(half, 1, 2))
+    return backend.matmul(half, xp.swapaxes(half, 1, 2))
 
 
 def by_newton(matrices: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def by_newton(matrices: Tensor) -> Tensor:
     negative eigenvalues, along which M runs away, but only after every eigenvalue well above
     the rounding has converged. A block stops there, with the rest resolved as well as by `eigh`.
     """
-    eye, product = identity(matrices), backend.exact_matmul
+    eye, product = identity(matrices), backend.matmul
     tolerance = 8 * float(np.finfo(keras.backend.standardize_dtype(matrices.dtype)).eps)
 
     def distance(m: Tensor) -> Tensor:
@@ -51,20 +51,24 @@ def by_newton(matrices: Tensor) -> Tensor:
 
 
 def refresh(
-    statistics: Tensor, previous: Tensor, epsilon: float, squared: bool = False
+    statistics: Tensor, previous: Tensor, floor: Tensor, squared: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """New roots, and which blocks failed and so kept their `previous` one."""
-    one = functools.partial(_refresh, epsilon=epsilon, squared=squared)
-    return backend.each_block(one, statistics, previous)
+    """Return new roots, and which blocks failed and so kept their `previous` one.
+
+    `floor`, shaped (blocks, 1, 1), is each block's least eigenvalue. Where it is 0, the block keeps
+    its root without failing.
+    """
+    one = functools.partial(_refresh, squared=squared)
+    return backend.each_block(one, statistics, previous, floor)
 
 
 def _refresh(
-    statistics: Tensor, previous: Tensor, epsilon: float, squared: bool
+    statistics: Tensor, previous: Tensor, floor: Tensor, squared: bool
 ) -> tuple[Tensor, Tensor]:
-    power = -0.5 if squared else -0.25
-    usable = xp.all(xp.isfinite(statistics), _MATRIX, keepdims=True)
+    power, wanted = -0.5 if squared else -0.25, floor != 0
+    usable = wanted & xp.all(xp.isfinite(statistics), _MATRIX, keepdims=True)
     if statistics.shape[-1] == 1:
-        roots = backend.at_least(statistics, epsilon) ** power
+        roots = xp.maximum(statistics, floor) ** power
     else:
         # `eigh` raises or hangs on NaN, and overflows on large entries.
         matrices = xp.where(usable, statistics, identity(statistics))
@@ -72,9 +76,9 @@ def _refresh(
         matrices = matrices / largest
         if backend.prefers_newton():
             roots = by_newton(matrices)
-            roots = backend.exact_matmul(roots, roots) if squared else roots
+            roots = backend.matmul(roots, roots) if squared else roots
         else:
-            roots = by_eigh(matrices, backend.at_least(epsilon / largest, 1e-37), power)
+            roots = by_eigh(matrices, backend.at_least(floor / largest, 1e-37), power)
         roots = roots * largest**power
     usable = usable & xp.all(xp.isfinite(roots), _MATRIX, keepdims=True)
-    return xp.where(usable, roots, previous), xp.logical_not(usable)
+    return xp.where(usable, roots, previous), wanted & xp.logical_not(usable)

@@ -3,17 +3,24 @@
 The order in which the state is created is part of the saved format.
 """
 
+import functools
+import math
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_lrr.optimizers._backend import Memory, Tensor, Variable, backend
-from keras_lrr.optimizers._matrix import blocks, roots
-from keras_lrr.optimizers._matrix.layout import Batch, Side
+from keras_lrr.optimizers._backend import State, Tensor, Variable, backend
+from keras_lrr.optimizers._core.variables import filled
+from keras_lrr.optimizers._matrix import blocks, layout, roots, vanishing
+from keras_lrr.optimizers._matrix.layout import Batch, Partition
 
+xp = backend.xp
+
+#: By default, epsilon is this fraction of a factor's mean eigenvalue.
+_RELATIVE_EPSILON = 1e-4
 # A size of block up to the first, of which there are at most the second, is not worth compiling.
 _SMALL_SIZE, _FEW_BLOCKS = 128, 8
 
@@ -21,96 +28,159 @@ _SMALL_SIZE, _FEW_BLOCKS = 128, 8
 class Factor(NamedTuple):
     """L (axis 1) or R (axis 2) of a batch, with its root. Both are (blocks, size, size)."""
 
-    side: Side
+    side: Partition
     axis: int
     statistics: Variable
     root: Variable
+    #: For each block, the number of its matrix among all the optimizer's matrices.
+    owners: np.ndarray
 
 
 class ShampooPreconditioner:
-    def __init__(self, epsilon: float) -> None:
-        self._epsilon = epsilon
-        self._factors: dict[Batch, list[Factor]] = {}
-        self._all: list[Factor] = []
+    """Its vectors have an entry for each matrix, batch by batch.
 
-    def add(self, optimizer: keras.optimizers.Optimizer, batch: Batch) -> None:
-        """Create the state of one more batch."""
-        factors = []
+    Attributes:
+        usual_sizes: The root mean square of each gradient, averaged over the statistics steps.
+    """
+
+    def __init__(self, optimizer: Any, batches: list[Batch]) -> None:
+        self._given_epsilon, self._decay = optimizer.epsilon, optimizer.statistics_decay
+        self._squared, self._failures = optimizer.squared, optimizer.failed_roots
+        self.positions = np.array([i for batch in batches for i in batch.positions], "int32")
+        self.members = layout.members(batches)
+        self.dtype = max((batch.dtype for batch in batches), default="float32")
+        add = functools.partial(optimizer._add_after_format_1, dtype=self.dtype)
+        # The trace of L, which is also that of R, without epsilon.
+        self._traces = add(self.positions.shape, filled(0), name="traces")
+        self.usual_sizes = add(self.positions.shape, filled(0), name="usual_sizes")
+        self._held_epsilon = add((), filled(optimizer.epsilon or 0), name="absolute_epsilon")
+        self._factors: dict[Batch, list[Factor]] = {}
+
+    def add(self, optimizer: keras.Optimizer, batch: Batch) -> None:
+        """Create the factors of one more batch."""
+        # With a relative epsilon there is no scale yet, so a root of zero holds the weights still.
+        starts = {"statistics": self._given_epsilon or 0, "root": 1 if self._given_epsilon else 0}
+        matrices, factors = np.arange(len(self.positions), dtype="int32")[self.members[batch]], []
         for axis, name in ((1, "left"), (2, "right")):
-            state = [
+            statistics, root = (
                 optimizer.add_variable(
                     batch.factor_shape(axis),
                     blocks.scaled_identities(scale),
                     batch.dtype,
                     name=f"{name}_{kind}_{len(self._factors)}",
                 )
-                for kind, scale in (("statistics", self._epsilon), ("root", 1.0))
-            ]
-            factors.append(Factor(batch.sides[axis - 1], axis, *state))
+                for kind, scale in starts.items()
+            )
+            side = batch.sides[axis - 1]
+            factors.append(Factor(side, axis, statistics, root, np.repeat(matrices, side.blocks)))
         self._factors[batch] = factors
-        self._all += factors
 
-    @property
-    def statistics(self) -> list[Variable]:
-        return [factor.statistics for factor in self._all]
+    def epsilon(self, state: State) -> Tensor:
+        """Return the absolute epsilon, or 0. State that was loaded may bring one of its own."""
+        if self._given_epsilon:
+            return backend.constant(np.array(self._given_epsilon), self.dtype)
+        return state[self._held_epsilon]
 
-    @property
-    def roots(self) -> list[Variable]:
-        return [factor.root for factor in self._all]
-
-    def apply(self, memory: Memory, batch: Batch, g: Tensor) -> Tensor:
-        """L̂·G·R̂."""
-        for side, axis, _, root in self._factors[batch]:
-            g = blocks.multiply(memory[root], g, side, axis)
+    def apply(self, state: State, batch: Batch, g: Tensor) -> Tensor:
+        """Return L̂·G·R̂."""
+        for factor in self._factors[batch]:
+            g = blocks.multiply(state[factor.root], g, factor.side, factor.axis)
         return g
 
-    def forget(self, memory: Memory, batch: Batch, shares: np.ndarray) -> None:
-        """Move each member's statistics its share of the way back to epsilon·I."""
-        for side, _, statistics, _ in self._factors[batch]:
-            share = backend.constant(np.repeat(shares, side.blocks)[:, None, None], batch.dtype)
-            start = self._epsilon * blocks.identity(statistics)
-            memory[statistics] = backend.blend(memory[statistics], start, share)
+    def refresh(
+        self,
+        state: State,
+        gradients: Mapping[Batch, Callable[[], Tensor]],
+        t: Tensor,
+        statistics_due: Tensor,
+        roots_due: Tensor,
+        interval: int,
+    ) -> None:
+        """Gather statistics and take roots for the matrices that are due. `t` counts updates."""
+        factors = [factor for batch in gradients for factor in self._factors[batch]]
+        statistics = [self._traces, self.usual_sizes, *(factor.statistics for factor in factors)]
+        new_roots = [self._failures, *(factor.root for factor in factors)]
 
-    def accumulate(self, memory: Memory, batch: Batch, g: Tensor) -> None:
-        """L ← L + G·Gᵀ and R ← R + Gᵀ·G."""
-        for side, axis, statistics, _ in self._factors[batch]:
-            gram = blocks.gram(g, side, axis)
-            memory[statistics] = backend.add_scaled(memory[statistics], gram, 1.0)
+        def catch_up() -> None:
+            unscaled = (state[self._traces] == 0) & (self.epsilon(state) == 0)
+            gather = functools.partial(self._gather, state, gradients, t, statistics_due, interval)
+            state.when(backend.scalars.any(statistics_due), gather, statistics)
+            # A matrix whose gradients were all zero until now needs its first roots at once.
+            due = backend.cast(roots_due, "bool") | (unscaled & (state[self._traces] != 0))
+            state.when(xp.any(due), lambda: self._take_roots(state, factors, due), new_roots)
 
-    def refresh(self, memory: Memory, squared: bool, failures: Variable) -> None:
-        """Recompute every root, and count the blocks that failed."""
-        for size, factors in self._by_size():
-            statistics = [self._enlarged(memory[factor.statistics], size) for factor in factors]
-            previous = [blocks.enlarged(memory[factor.root], size) for factor in factors]
-            new, failed = roots.refresh(
-                blocks.concatenate(statistics), blocks.concatenate(previous), self._epsilon, squared
+        # A GPU stops to ask the host at each condition, so an ordinary step meets only one.
+        state.when(
+            backend.scalars.any(statistics_due | roots_due), catch_up, statistics + new_roots
+        )
+
+    def _gather(
+        self,
+        state: State,
+        gradients: Mapping[Batch, Callable[[], Tensor]],
+        t: Tensor,
+        due: Tensor,
+        interval: int,
+    ) -> None:
+        """L ← d·L + (1 − d)·epsilon·I + G·Gᵀ, and R alike."""
+        t, due = (backend.cast(x, self.dtype) for x in (t, due))
+        # Forgetting everything at t = 1 also starts state that has been reset to zero.
+        forget = due * xp.where(t == 1, 1.0, xp.ones_like(t) * (1 - self._decay))
+        squares, elements = [], []
+        for batch, members in self.members.items():
+            elements += [math.prod(batch.matrix)] * len(batch.positions)
+            if batch not in gradients:
+                squares.append(keras.ops.zeros((len(batch.positions), 1, 1), self.dtype))
+                continue
+            g = gradients[batch]() * backend.cast(due[members, None, None], batch.dtype)
+            squares.append(backend.cast(backend.squared_norms(g, (1, 2)), self.dtype))
+            for side, axis, statistics, _, owners in self._factors[batch]:
+                start = backend.cast(self.epsilon(state), batch.dtype) * blocks.identity(statistics)
+                share = _of_blocks(forget, owners, batch.dtype)
+                kept = backend.blend(state[statistics], start, share)
+                state[statistics] = backend.add_scaled(kept, blocks.gram(g, side, axis), 1.0)
+        added = backend.reshape(blocks.concatenate(squares), t.shape)
+        state[self._traces] = (1 - forget) * state[self._traces] + added
+        mean_square = backend.finite_part(added / backend.constant(np.array(elements), self.dtype))
+        state[self.usual_sizes] = vanishing.usual_size(
+            state[self.usual_sizes],
+            backend.sqrt(mean_square),
+            due * xp.clip(interval / t, 0.0, 1.0),
+        )
+
+    def _take_roots(self, state: State, factors: list[Factor], due: Tensor) -> None:
+        # The factors hold an absolute epsilon already. A relative one is added here.
+        absolute, relative = self.epsilon(state), _RELATIVE_EPSILON * state[self._traces]
+        relative = xp.where(due & (absolute == 0), relative, xp.zeros_like(relative))
+        absolute = absolute * backend.cast(due, self.dtype)
+        for size, group in self._by_size(factors):
+            dtype, owners = group[0].root.dtype, np.concatenate([f.owners for f in group])
+            sides = [factor.side for factor in group for _ in factor.owners]
+            lengths, _, sizes = np.array(sides).T[:, :, None, None]
+            held = _of_blocks(absolute, owners, dtype)
+            added = _of_blocks(relative, owners, dtype) / backend.constant(lengths, dtype)
+            statistics, previous = (
+                blocks.concatenate([blocks.enlarged(state[v], size) for v in variables])
+                for variables in zip(*((f.statistics, f.root) for f in group), strict=True)
             )
-            memory.count(failures, failed)
-            start = 0
-            for factor in factors:
-                count, own, _ = factor.root.shape
-                memory[factor.root] = new[start : start + count, :own, :own]
-                start += count
+            # The rows that enlarge a block stand apart from its real ones.
+            diagonal = added + held * backend.constant(np.arange(size) >= sizes, dtype)
+            statistics = statistics + diagonal * blocks.identity(statistics)
+            new, failed = roots.refresh(statistics, previous, held + added, self._squared)
+            state.count(self._failures, failed)
+            blocks.assign_pooled(state, [factor.root for factor in group], new)
 
-    def _enlarged(self, statistics: Tensor, size: int) -> Tensor:
-        """Add rows and columns that stand apart from the real ones, and so keep their root."""
-        if (own := statistics.shape[-1]) == size:
-            return statistics
-        extra = np.diag(self._epsilon * (np.arange(size) >= own))
-        dtype = keras.backend.standardize_dtype(statistics.dtype)
-        return blocks.enlarged(statistics, size) + backend.constant(extra, dtype)
-
-    def _by_size(self) -> Iterator[tuple[int, list[Factor]]]:
-        """Factors whose roots can be taken together: fewer calls to compile and to launch."""
+    def _by_size(self, factors: list[Factor]) -> Iterator[tuple[int, list[Factor]]]:
+        """Group the factors whose roots can be taken in one call, which saves compiling."""
         counts: Counter[int] = Counter()
-        for factor in self._all:
+        for factor in factors:
             counts[factor.side.size] += factor.root.shape[0]
         small = [size for size in counts if 1 < size <= _SMALL_SIZE]
         shared = {size: max(small) for size in small if counts[size] <= _FEW_BLOCKS}
-        # Joining them takes memory, which only a GPU repays on large blocks.
+        # Joining them takes state, which only a GPU repays on large blocks.
         most = 2**20 if backend.on_cpu() else 2**24
         waiting: dict[tuple[int, str], list[Factor]] = {}
-        for factor in self._all:
+        for factor in factors:
             size = shared.get(factor.side.size, factor.side.size)
             group = waiting.setdefault((size, factor.root.dtype), [])
             if group and size**2 * sum(f.root.shape[0] for f in [*group, factor]) > most:
@@ -118,3 +188,7 @@ class ShampooPreconditioner:
                 group.clear()
             group.append(factor)
         yield from ((size, group) for (size, _), group in waiting.items())
+
+
+def _of_blocks(vector: Tensor, owners: np.ndarray, dtype: str) -> Tensor:
+    return backend.reshape(backend.cast(backend.take(vector, owners), dtype), (-1, 1, 1))

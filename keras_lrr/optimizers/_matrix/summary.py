@@ -4,17 +4,17 @@ from collections.abc import Iterable
 
 from keras_lrr._table import markdown
 from keras_lrr.optimizers._backend import Variable
-from keras_lrr.optimizers._core.keras_hooks import label
-from keras_lrr.optimizers._matrix.layout import Side, Sides
+from keras_lrr.optimizers._core.variables import label
+from keras_lrr.optimizers._matrix.layout import Partition, Partitions
 
 _COLUMNS = ("Variable", "Shape", "Matrix", "Row blocks", "Column blocks", "State, bytes")
 
 
-def _blocks(side: Side) -> str:
+def _blocks(side: Partition) -> str:
     return "diagonal" if side.is_diagonal else f"{side.blocks} of {side.size}"
 
 
-def table(entries: Iterable[tuple[Variable, Sides | None, int]]) -> str:
+def table(entries: Iterable[tuple[Variable, Partitions | None, int]]) -> str:
     """Each entry is a variable, its sides if it is a matrix, and the bytes of its state."""
     cells, total = [], 0
     for variable, sides, size in entries:

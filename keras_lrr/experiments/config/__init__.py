@@ -1,0 +1,1 @@
+"""What to run: recipes, the optimizers by name, the tuning guide and the papers' tables."""

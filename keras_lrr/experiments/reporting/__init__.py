@@ -1,0 +1,1 @@
+"""Tables, plots and progress, made from records alone."""
