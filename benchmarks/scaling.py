@@ -1,67 +1,75 @@
-"""How AutoShampoo's start-up, step and memory in `fit` grow with depth and with a table's rows.
+"""How the first step, the later steps and the peak memory of `fit` compare with AdamW's.
 
-It prints a table for the backend in KERAS_BACKEND. Linux only.
+It prints a table for the backend in KERAS_BACKEND. Each run has a process of its own. Linux only.
 """
 
+import argparse
 import functools
 import resource
-from multiprocessing.connection import Connection
 
 import keras
 import numpy as np
-from keras import layers
 
-import keras_lrr
-from benchmarks.accuracy import networks, race, text, trial
-from benchmarks.accuracy.workloads import Splits, Workload
+from benchmarks import processes
+from benchmarks.accuracy import contenders
+from benchmarks.step.workloads import WORKLOADS
 from keras_lrr._table import markdown
+from keras_lrr.experiments import compare
 
-_BATCH, _CHECKPOINTS = 32, (1, 16, 48)
-
-
-def _table(rows: int) -> keras.Model:
-    tokens = keras.Input((text.LENGTH,), dtype="int32")
-    return keras.Sequential([tokens, layers.Embedding(rows, 32), layers.Dense(10)])
-
-
-_NETWORKS = {
-    "Transformer, 2 blocks": (functools.partial(networks.transformer, depth=2), text.VOCABULARY),
-    "Transformer, 20 blocks": (functools.partial(networks.transformer, depth=20), text.VOCABULARY),
-    "Table of 100,000 × 32": (functools.partial(_table, 10**5), 10**5),
-    "Table of 1,000,000 × 32": (functools.partial(_table, 10**6), 10**6),
-}
+_MODELS = [
+    "transformer-2",
+    "transformer-12",
+    "mobilenet-v2",
+    "densenet121",
+    "resnet18",
+    "embedding",
+]
+_STEPS = 4
 
 
-def _measure(name: str, optimizer: type, pipe: Connection) -> None:
-    network, vocabulary = _NETWORKS[name]
-    x = np.random.default_rng(0).integers(0, vocabulary, (2048, text.LENGTH), "int32")
-    splits = Splits(*[(x, x % 10)] * 3)
-    task = Workload(name, network, lambda _: splits, _BATCH, _CHECKPOINTS[-1], "loss", (0, 0))
-    seconds: list[float] = []
-
-    def note(model: keras.Model, step: int, at: float) -> bool:
-        seconds.append(at)
-        return True
-
-    trial.run(task, splits, optimizer, 0, _CHECKPOINTS, note)
-    step = (seconds[2] - seconds[1]) / (_CHECKPOINTS[2] - _CHECKPOINTS[1])
-    pipe.send((seconds[0], 1000 * step, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
+def _measure(name: str, label: str) -> tuple[float, float, float]:
+    """Return the first step's seconds, a later step's, and the peak memory in MiB."""
+    workload = WORKLOADS[name]
+    data = workload.data(model := workload.build(), _STEPS * workload.cpu_batch)
+    [record] = compare(
+        lambda: model,
+        data,
+        validation_data=data,
+        optimizers={label: contenders.maker(label, {})},
+        epochs=4,
+        batch_size=workload.cpu_batch,
+        verbose=False,
+        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        validation_freq=[],
+    ).records
+    step = np.mean([epoch["training_seconds"] for epoch in record.history[2:]]) / _STEPS
+    return (
+        record.first_step_seconds,
+        step,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+    )
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("--models", nargs="*", choices=WORKLOADS, default=_MODELS)
     rows = []
-    for name in _NETWORKS:
-        pair = [
-            race.reply(race.in_a_process(functools.partial(_measure, name, optimizer)))
-            for optimizer in (keras_lrr.AutoShampoo, keras.optimizers.AdamW)
-        ]
-        columns = {"Start-up, s": ".1f", "Step, ms": ".0f", "Peak memory, MiB": ".0f"}
-        figures = zip(columns.items(), *pair, strict=True)
-        cells = {
-            column: f"{ours:{form}} ({adamw:{form}})" for (column, form), ours, adamw in figures
-        }
-        rows.append({"Backend": keras.backend.backend(), "Network": name} | cells)
-    print(markdown(rows))
+    for name in parser.parse_args().models:
+        labels = (contenders.ADAMW, contenders.OURS, "ShampooW()")
+        first, step, peak = zip(
+            *(processes.call(functools.partial(_measure, name, label)) for label in labels),
+            strict=True,
+        )
+        rows.append(
+            {
+                "Backend": keras.backend.backend(),
+                "Model": name,
+                "First step, s": " / ".join(f"{x:.1f}" for x in first),
+                "Step, ms": " / ".join(f"{1000 * x:.0f}" for x in step),
+                "Peak, MiB": " / ".join(f"{x:.0f}" for x in peak),
+            }
+        )
+    print(markdown(rows) if rows else "")
 
 
 if __name__ == "__main__":

@@ -11,17 +11,17 @@ os.environ.setdefault(
 
 BACKEND = os.environ["KERAS_BACKEND"]
 
-# Three logical CPU devices stand in for several GPUs. Both must be set before first use.
+# Eight logical CPU devices stand in for several GPUs. Both must be set before first use.
 if BACKEND == "tensorflow":
     import tensorflow as tf
 
     tf.config.set_logical_device_configuration(
-        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
     )
 elif BACKEND == "jax":
     import jax
 
-    jax.config.update("jax_num_cpu_devices", 3)
+    jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -29,9 +29,6 @@ def pytest_collection_modifyitems(config, items):
     kept, dropped = [], []
     for item in items:
         wanted = all(BACKEND in mark.args for mark in item.iter_markers("backend"))
-        # Nothing about reading data depends on the backend, so those tests run once.
-        if item.path.parent.name == "data" and not item.get_closest_marker("backend"):
-            wanted = BACKEND == "torch"
         (kept if wanted else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept

@@ -1,6 +1,7 @@
-"""Times our optimizers and their peers, and rewrites the tables in docs/performance.md."""
+"""Times our optimizers and their peers, and rewrites the tables in the README beside this file."""
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -14,46 +15,29 @@ from benchmarks.step.tables import Record, render
 
 ROOT = Path(__file__).parents[2]
 SETUPS = ["tensorflow", "mirrored", "jax", "torch"]
-MODELS = ["mlp", "resnet18", "densenet121", "transformer", "embedding"]
-KERAS = ["AdamW", "AdaGradW", "ShampooW"]
-NAMES = {
-    "apply": [
-        *KERAS,
-        "Adam",
-        "WuCAdam",
-        "RAdam",
-        "AdaBelief",
-        "fused",
-        "ScalableShampoo",
-        "products",
-    ],
-    "fit": KERAS,
-    "memory": KERAS,
-}
-DEFAULT_MODELS = {
-    "apply": [*MODELS, "tiny", "many-tiny", "mobilenet-v2", "lstm", "stack-2", "stack-20"],
-    "fit": MODELS,
-    "memory": ["resnet18", "stack-2", "stack-20"],
-}
+KERAS = ["AdamW", "AutoShampoo", "AdaGradW", "ShampooW"]
+PEERS = ["fused", "ScalableShampoo", "SOAP", "products"]
+NAMES = {"apply": [*KERAS, "Adam", "WuCAdam", "RAdam", "AdaBelief", *PEERS], "fit": KERAS}
+MODELS = [
+    *("mlp", "resnet18", "densenet121", "mobilenet-v2", "transformer", "transformer-320"),
+    *("lstm", "embedding", "tiny", "many-tiny"),
+]
 
 
 def jobs(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    for kind in arguments.kinds:
-        for setup in arguments.backends:
-            names = [name for name in NAMES[kind] if name in (arguments.only or NAMES[kind])]
-            if setup == "mirrored":
-                # Peers on one device are no match for two replicas' work.
-                names = [n for n in names if n not in ("fused", "ScalableShampoo", "products")]
-            for model in arguments.models or DEFAULT_MODELS[kind]:
-                job = {"kind": kind, "setup": setup, "model": model, "rounds": arguments.rounds}
-                if (kind, model) == ("apply", "embedding"):
-                    # Memory traffic is the limit here, not the products.
-                    yield job | {"names": [*(n for n in names if n != "products"), "no-decay"]}
-                elif kind != "memory":
-                    yield job | {"names": names}
-                elif setup != "mirrored":
-                    # A process's peak never falls, so each needs its own.
-                    yield from (job | {"names": [name]} for name in names)
+    for kind, setup, model in itertools.product(
+        arguments.kinds, arguments.backends, arguments.models
+    ):
+        names = [name for name in NAMES[kind] if name in (arguments.only or NAMES[kind])]
+        # Peers on one device are no match for two replicas' work.
+        names = [name for name in names if setup != "mirrored" or name not in PEERS]
+        yield {
+            "kind": kind,
+            "setup": setup,
+            "model": model,
+            "rounds": arguments.rounds,
+            "names": names,
+        }
 
 
 def run(job: dict[str, Any]) -> Record | None:
@@ -71,17 +55,15 @@ def run(job: dict[str, Any]) -> Record | None:
 
 
 def _identity(record: Record) -> tuple[Any, ...]:
-    names = record["names"] if record["kind"] == "memory" else ()
-    return (record["device"], record["kind"], record["setup"], record["model"], *names)
+    return (record["device"], record["kind"], record["setup"], record["model"])
 
 
 def store(path: Path, new: list[Record]) -> list[Record]:
     """Add records to a JSON-lines file, replacing earlier ones of the same measurement."""
     old = map(json.loads, path.read_text().splitlines()) if path.exists() else []
     records = {_identity(record): record for record in (*old, *new)}.values()
-    models = DEFAULT_MODELS["apply"]
     ordered = sorted(
-        records, key=lambda r: (r["device"], SETUPS.index(r["setup"]), models.index(r["model"]))
+        records, key=lambda r: (r["device"], SETUPS.index(r["setup"]), MODELS.index(r["model"]))
     )
     path.write_text("".join(json.dumps(record) + "\n" for record in ordered))
     return ordered
@@ -91,11 +73,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
     parser.add_argument("--kinds", nargs="*", choices=NAMES, default=list(NAMES))
     parser.add_argument("--backends", nargs="+", choices=SETUPS, default=SETUPS)
-    parser.add_argument("--models", nargs="+", choices=DEFAULT_MODELS["apply"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--only", nargs="+", choices=NAMES["apply"], help="contenders to time")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--records", type=Path, default=Path(__file__).with_name("records.jsonl"))
-    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "performance.md")
+    parser.add_argument("--page", type=Path, default=Path(__file__).with_name("README.md"))
     arguments = parser.parse_args()
 
     results = []

@@ -23,8 +23,8 @@ OPTIMIZERS: dict[str, Callable[[], keras.Optimizer]] = {
     "AdamW": keras.optimizers.AdamW,
     "Adam": keras.optimizers.Adam,
     "AdaGradW": keras_lrr.AdaGradW,
-    "no-decay": lambda: keras_lrr.AdaGradW(weight_decay=None),
     "ShampooW": lambda: keras_lrr.ShampooW(1e-3),
+    "AutoShampoo": keras_lrr.AutoShampoo,
     "WuCAdam": lambda: keras_lrr.WuCAdam(max_learning_rate=1e-3, total_steps=10**5),
     "RAdam": keras_lrr.RAdam,
     "AdaBelief": keras_lrr.AdaBelief,
@@ -42,9 +42,20 @@ def _random(shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(0).standard_normal(tuple(shape), "float32") * np.float32(0.01)
 
 
+def _counters(optimizer: keras.Optimizer) -> list[int]:
+    return [i for i, v in enumerate(optimizer.variables) if v.name in ("iteration", "updates")]
+
+
+def _seek(optimizer: keras.Optimizer, taken: int) -> None:
+    for counter in (optimizer.variables[i] for i in _counters(optimizer)):
+        counter.assign(np.full(counter.shape, taken))
+
+
 class Contender:
     #: Whether some steps gather statistics or take roots.
     periodic = False
+    #: The steps after which its ordinary work repeats.
+    cycle = SHAMPOO["statistics_interval"]
     #: The fewest steps that it can take at once.
     group = 1
     round_seconds = 0.1
@@ -65,7 +76,7 @@ class Apply(Contender):
     """The optimizer alone, compiled the way that the backend's `fit` compiles it."""
 
     def __init__(self, name: str, model: keras.Model, strategy: Any, gpu: bool) -> None:
-        self.periodic = name == "ShampooW"
+        self.periodic, self.cycle = name == "ShampooW", 16 if name == "AutoShampoo" else self.cycle
         with strategy.scope() if strategy else contextlib.nullcontext():
             self.optimizer = optimizer = OPTIMIZERS[name]()
             self.weights = weights = [keras.Variable(w.numpy()) for w in model.trainable_weights]
@@ -112,9 +123,10 @@ class Apply(Contender):
 
     def seek(self, taken: int) -> None:
         if BACKEND == "jax":
-            self.state[1][0] = self.state[1][0] * 0 + taken
+            for i in _counters(self.optimizer):
+                self.state[1][i] = self.state[1][i] * 0 + taken
         else:
-            self.optimizer.iterations.assign(taken)
+            _seek(self.optimizer, taken)
 
 
 class Fit(Contender, keras.callbacks.Callback):
@@ -147,11 +159,11 @@ class Fit(Contender, keras.callbacks.Callback):
         return self.elapsed
 
     def seek(self, taken: int) -> None:
-        self.optimizer.iterations.assign(taken)
+        _seek(self.optimizer, taken)
 
 
 class TorchPeer(Contender):
-    """Torch's fused AdamW, or ScalableShampoo with our matrices, blocks and intervals."""
+    """Torch's fused AdamW, SOAP as it comes, or ScalableShampoo with our blocks and intervals."""
 
     def __init__(self, name: str, model: keras.Model, gpu: bool) -> None:
         import torch
@@ -162,6 +174,11 @@ class TorchPeer(Contender):
             parameter = torch.tensor(weight.numpy().reshape(shape), device=device)
             parameter.grad = torch.tensor(_random(shape), device=device)
             self.parameters.append(parameter)
+        if name == "SOAP":
+            from pytorch_optimizer import SOAP
+
+            self.optimizer = SOAP(self.parameters)
+            return
         if not self.periodic:
             self.optimizer = torch.optim.AdamW(self.parameters, fused=True)
             return

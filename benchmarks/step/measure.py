@@ -2,13 +2,11 @@
 
 import json
 import math
-import resource
 import statistics
 import sys
 from typing import Any
 
 import keras
-import psutil
 
 from benchmarks.step import contenders
 from benchmarks.step.contenders import BACKEND, SHAMPOO, Contender
@@ -51,11 +49,11 @@ def interleave(entries: dict[str, Contender], rounds: int) -> dict[str, Any]:
     results: dict[str, Any] = {}
     steps = {}
     for name, entry in entries.items():
-        entry.seek(ROOTS)
         results[name] = {"first": entry.seconds(1), "steps": [], "root": 0.0}
+        entry.seek(ROOTS)
         # Twice, since outputs fed back as inputs can set off a second compilation.
-        interval = min(entry.seconds(1) for _ in range(2)) * STATISTICS / entry.group
-        steps[name] = STATISTICS * min(40, math.ceil(entry.round_seconds / interval))
+        interval = min(entry.seconds(1) for _ in range(2)) * entry.cycle / entry.group
+        steps[name] = entry.cycle * min(40, math.ceil(entry.round_seconds / interval))
     for _ in range(rounds):
         for name, entry in entries.items():
             entry.seek(ROOTS)
@@ -73,47 +71,11 @@ def interleave(entries: dict[str, Contender], rounds: int) -> dict[str, Any]:
     return results
 
 
-def peak_bytes(gpu: bool) -> int:
-    if gpu and BACKEND == "jax":
-        import jax
-
-        return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
-    if gpu and BACKEND == "torch":
-        import torch
-
-        return torch.cuda.max_memory_allocated()
-    if gpu:
-        import tensorflow as tf
-
-        return tf.config.experimental.get_memory_info("GPU:0")["peak"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
-
-
-def memory(name: str, model: keras.Model, gpu: bool) -> dict[str, int]:
-    """Bytes of state, and the peak above the bare model during ordinary steps and a root step."""
-    before = peak_bytes(gpu) if gpu else psutil.Process().memory_info().rss
-    entry = contenders.Apply(name, model, None, gpu)
-    entry.seek(ROOTS)
-    entry.advance(STATISTICS)
-    steady = peak_bytes(gpu) - before
-    entry.seek(2 * ROOTS - 1)
-    entry.advance(1)
-    return {
-        "weights": 4 * sum(math.prod(w.shape) for w in model.trainable_weights),
-        "state": 4 * sum(math.prod(v.shape) for v in entry.optimizer.variables),
-        "steady": steady,
-        "root": peak_bytes(gpu) - before,
-    }
-
-
 def measure(job: dict[str, Any]) -> dict[str, Any]:
     gpu = gpu_name()
     strategy = mirrored(bool(gpu)) if job["setup"] == "mirrored" else None
     workload = WORKLOADS[job["model"]]
     record = job | {"device": gpu or "CPU", "keras": keras.__version__}
-    if job["kind"] == "memory":
-        [name] = job["names"]
-        return record | {"results": {name: memory(name, workload.build(), bool(gpu))}}
     if job["kind"] == "fit":
         keras.config.set_dtype_policy("mixed_bfloat16" if gpu else "float32")
         fits = {n: contenders.Fit(n, workload, strategy, bool(gpu)) for n in job["names"]}

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
+from keras_lrr._table import markdown
+
 Record = dict[str, Any]
 Cell = Callable[[dict[str, Any]], str]
 
@@ -16,7 +18,7 @@ def ratio(above: str, below: str) -> Cell:
     def cell(results: dict[str, Any]) -> str:
         pairs = zip(results[above]["steps"], results[below]["steps"], strict=True)
         ratios = [a / b for a, b in pairs]
-        return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f}–{max(ratios):.2f})"
+        return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
 
     return cell
 
@@ -27,55 +29,38 @@ def first(*names: str) -> Cell:
     )
 
 
-def megabytes(name: str, *keys: str) -> Cell:
-    return lambda results: " / ".join(f"{results[name][key] / 1e6:.0f}" for key in keys)
-
-
-_FIRST = ("First step, s: AdamW / AdaGradW / ShampooW", first("AdamW", "AdaGradW", "ShampooW"))
 TABLES: list[tuple[str, str, list[tuple[str, Cell]]]] = [
     (
-        "`apply`: how many times as fast (higher is better)",
+        "element-wise rules alone, times as fast as the peer",
         "apply",
         [
             ("AdaGradW, ms", milliseconds("AdaGradW")),
-            ("without decay", milliseconds("no-decay")),
             ("AdaGradW against AdamW", ratio("AdamW", "AdaGradW")),
             ("against torch's fused AdamW", ratio("fused", "AdaGradW")),
             *((f"{n} against Adam", ratio("Adam", n)) for n in ("WuCAdam", "RAdam", "AdaBelief")),
         ],
     ),
     (
-        "`apply` with ShampooW, averaged over a root interval",
+        "matrix rules alone, times as fast as the peer",
         "apply",
         [
-            ("ms", milliseconds("ShampooW")),
+            ("AutoShampoo, ms", milliseconds("AutoShampoo")),
+            ("against SOAP", ratio("SOAP", "AutoShampoo")),
+            ("ShampooW, ms", milliseconds("ShampooW")),
+            ("against ScalableShampoo", ratio("ScalableShampoo", "ShampooW")),
+            ("against its bare products", ratio("products", "ShampooW")),
             ("Root step, s", lambda results: f"{results['ShampooW']['root']:.2f}"),
-            ("Times as fast as ScalableShampoo", ratio("ScalableShampoo", "ShampooW")),
-            ("Time over the bare products'", ratio("ShampooW", "products")),
-            _FIRST,
         ],
     ),
     (
-        "A whole `fit` step: time over AdamW's (lower is better)",
+        "a whole `fit` step, time over AdamW's",
         "fit",
         [
             ("AdamW, ms", milliseconds("AdamW")),
-            *((name, ratio(name, "AdamW")) for name in ("AdaGradW", "ShampooW")),
-            _FIRST,
-        ],
-    ),
-    (
-        "Memory in MB",
-        "memory",
-        [
-            ("Weights", megabytes("AdamW", "weights")),
-            *(
-                (f"{n}: state / peak", megabytes(n, "state", "steady"))
-                for n in ("AdamW", "AdaGradW")
-            ),
+            *((name, ratio(name, "AdamW")) for name in ("AutoShampoo", "AdaGradW", "ShampooW")),
             (
-                "ShampooW: state / peak / root peak",
-                megabytes("ShampooW", "state", "steady", "root"),
+                "First step, s: AdamW / AutoShampoo / ShampooW",
+                first("AdamW", "AutoShampoo", "ShampooW"),
             ),
         ],
     ),
@@ -90,23 +75,18 @@ def _fill(cell: Cell, results: dict[str, Any]) -> str:
 
 
 def render(records: list[Record]) -> str:
-    lines = []
+    sections = []
     for device in dict.fromkeys(record["device"] for record in records):
         for title, kind, columns in TABLES:
-            rows: dict[tuple[str, str], dict[str, Any]] = {}
-            for record in records:
-                if (record["device"], record["kind"]) == (device, kind):
-                    rows.setdefault((record["setup"], record["model"]), {}).update(
-                        record["results"]
-                    )
-            table = [
-                [*key, *(_fill(cell, row) for _, cell in columns)] for key, row in rows.items()
+            rows = [
+                {"Backend": record["setup"], "Model": record["model"]} | cells
+                for record in records
+                if (record["device"], record["kind"]) == (device, kind)
+                and any(
+                    (cells := {n: _fill(cell, record["results"]) for n, cell in columns}).values()
+                )
             ]
-            if table := [row for row in table if any(row[2:])]:
-                header = ["Backend", "Model", *(name for name, _ in columns)]
-                lines += [f"### {device}: {title}", ""]
-                lines += [
-                    f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *table)
-                ]
-                lines.append("")
-    return "\n".join(lines)
+            if rows:
+                table = markdown(rows, optional=[name for name, _ in columns])
+                sections.append(f"### {device}: {title}\n\n{table}\n")
+    return "\n".join(sections)

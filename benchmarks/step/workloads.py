@@ -1,6 +1,7 @@
 """The models whose steps are timed, each with a batch of random data."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import keras
@@ -57,15 +58,14 @@ WORKLOADS = {
     "resnet18": _cifar("resnet18"),
     "densenet121": _cifar("densenet121"),
     "transformer": Workload(transformer, 8, 10_000),
+    **{f"transformer-{n}": Workload(partial(transformer, depth=n), 8, 10_000) for n in (2, 12)},
     "embedding": Workload(lambda: _tokens(10**6, 64, layers.GlobalAveragePooling1D()), 128, 10**6),
     "tiny": Workload(lambda: _stack(8, 2), 32),
     "many-tiny": Workload(lambda: _stack(8, 150), 32),
-    # Nothing was tuned on these two.
+    # Nothing was tuned on these three.
+    "transformer-320": Workload(partial(transformer, 4000, width=320), 8, 4000),
     "mobilenet-v2": Workload(
         lambda: keras.applications.MobileNetV2((32, 32, 3), weights=None, classes=100), 8
     ),
     "lstm": Workload(lambda: _tokens(5000, 256, layers.LSTM(512)), 8, 5000),
-    # The same layer 2 and 20 times, to see how cost grows.
-    "stack-2": Workload(lambda: _stack(1024, 2), 32),
-    "stack-20": Workload(lambda: _stack(1024, 20), 32),
 }

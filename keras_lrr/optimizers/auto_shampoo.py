@@ -178,7 +178,9 @@ class AutoShampoo(MatrixOptimizer):
                 refresh = functools.partial(
                     group.preconditioner.refresh, state, gradient_of, t, due
                 )
-                state.when(backend.scalars.any(due), refresh, writes)
+                state.once_for_all(
+                    functools.partial(state.when, backend.scalars.any(due), refresh, writes)
+                )
 
     def _update_matrices(self, step: Step, batches: list[Batch]) -> None:
         for group in self._groups:

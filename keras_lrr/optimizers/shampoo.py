@@ -127,7 +127,7 @@ class ShampooW(Rescheduled, MatrixOptimizer):
         return f"ShampooW({', '.join(name for name, on in switches.items() if on)})"
 
     def _values_for_format_1(self) -> list[float]:
-        return [*super()._values_for_format_1(), 0, 0, self.epsilon or PAPER_EPSILON]
+        return [*super()._values_for_format_1(), 0, 0, 0, self.epsilon or PAPER_EPSILON]
 
     def _slots(self) -> dict[str, float]:
         return {"squares": _PAPER_START if self.epsilon else 0.0}
@@ -171,7 +171,7 @@ class ShampooW(Rescheduled, MatrixOptimizer):
         for number, batch in enumerate(batches):
             if self.momentum:
                 shape, name = (len(batch.positions), *batch.matrix), f"momentum_{number}"
-                momenta[batch] = self.add_variable(shape, filled(0), batch.dtype, name=name)
+                momenta[batch] = self.add_matrix_state(shape, filled(0), name, [batch])
             preconditioner.add(self, batch)
         self._preconditioner, self._momentum_of = preconditioner, momenta.__getitem__
 
@@ -191,13 +191,20 @@ class ShampooW(Rescheduled, MatrixOptimizer):
             # Statistics that forget stop growing, and so must the factor that undoes their growth.
             t = xp.clip(t, 0.0, self.statistics_interval / (1 - self.statistics_decay))
         root_t = backend.sqrt(t)
+        sizes = -backend.scalar(step.rate, dtype) * (root_t if self.reschedule else xp.ones_like(t))
+        if self.squared or self.statistics_decay < 1:
+            # Such steps do not shrink by themselves when the gradient vanishes.
+            sizes = sizes * (1 - step.state[self._preconditioner.faded])
         for batch in batches:
             writes = [self.bounded_updates, *([self._momentum_of(batch)] if self.momentum else [])]
             run_batch(
-                step, batch, functools.partial(self._update_batch, step, batch, root_t), writes
+                step,
+                batch,
+                functools.partial(self._update_batch, step, batch, root_t, sizes),
+                writes,
             )
 
-    def _update_batch(self, step: Step, batch: Batch, root_t: Tensor) -> None:
+    def _update_batch(self, step: Step, batch: Batch, root_t: Tensor, sizes: Tensor) -> None:
         state, preconditioner = step.state, self._preconditioner
         members, rate = preconditioner.members[batch], backend.scalar(step.rate, batch.dtype)
         update = g = self._gradient(step, batch)
@@ -209,31 +216,27 @@ class ShampooW(Rescheduled, MatrixOptimizer):
             state[mean] = backend.blend(state[mean], g, share)
             update = g + self.momentum * (state[mean] - g)
         update = preconditioner.apply(state, batch, update)
-        gains = self._gains(step, update, batch, backend.cast(root_t[members], batch.dtype))
-        if self.squared or self.statistics_decay < 1:
-            squares = backend.reshape(backend.squared_norms(g, (1, 2)), gains.shape)
-            usual = backend.cast(state[preconditioner.usual_sizes][members], batch.dtype)
-            size = backend.sqrt(xp.clip(squares / math.prod(batch.matrix), 0.0, 1e30))
-            gains = gains * vanishing.activity(usual, size)
-        rows = state.rows([update, gains * -rate], range(len(batch.positions)))
+        root_t, sizes = (backend.cast(x[members], batch.dtype) for x in (root_t, sizes))
+        sizes = self._bounded(step, batch, update, root_t, sizes)
+        rows = state.rows([update, sizes], range(len(batch.positions)))
         for i, (u, size) in zip(batch.positions, rows, strict=True):
             if i in step.gradients:
                 self._descend(step, i, u, size, rate, batch.dtype)
 
-    def _gains(self, step: Step, update: Tensor, batch: Batch, root_t: Tensor) -> Tensor:
-        """Return what to multiply each matrix by: √t, unless its norm is set or bounded."""
-        gain, area = root_t if self.reschedule else xp.ones_like(root_t), math.prod(batch.matrix)
+    def _bounded(
+        self, step: Step, batch: Batch, u: Tensor, root_t: Tensor, sizes: Tensor
+    ) -> Tensor:
+        """Return the step sizes that give √t·U its set norm, or keep it within its bound."""
+        unit = math.prod(batch.matrix) ** 0.25
         if self.squared:
-            squares = backend.reshape(backend.squared_norms(update, (1, 2)), gain.shape)
-            scale = backend.rsqrt(squares + vanishing.TINY) * (SQUARED_NORM * area**0.25)
-            return scale if self.reschedule else scale / root_t
+            squares = backend.reshape(backend.squared_norms(u, (1, 2)), sizes.shape)
+            return sizes / root_t * backend.rsqrt(squares + vanishing.TINY) * (SQUARED_NORM * unit)
         if self.max_update_ratio is None:
-            return gain
-        # The bound is on √t·U, with or without rescheduling.
-        bound = self.max_update_ratio * self.statistics_interval**0.5 * area**0.25
-        ratio = backend.norm(update, (1, 2)) * root_t / bound
+            return sizes
+        bound = self.max_update_ratio * self.statistics_interval**0.5 * unit
+        ratio = backend.norm(u, (1, 2)) * root_t / bound
         step.state.count(self.bounded_updates, ratio > 1)
-        return gain / backend.at_least(ratio, 1.0)
+        return sizes / backend.at_least(ratio, 1.0)
 
     def _descend(
         self, step: Step, i: int, update: Tensor, size: Tensor, rate: Tensor, dtype: str

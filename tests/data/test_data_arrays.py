@@ -134,7 +134,7 @@ def with_nan(x):
         ("x_train", lambda x: x[None], r"shape \(1, 30, 8, 10, 3\)"),
         ("x_train", lambda x: x.astype(str), "real numbers"),
         ("x_test", lambda x: x[:, :4], "must match"),
-        ("x_test", lambda x: x / 255, "x_train reaches 255 and x_test 1"),
+        ("x_test", lambda x: x / 255, "0 to 255 and x_test from 0 to 1"),
         ("y_train", lambda y: y[1:], r"shape \(29,\) for 30 examples"),
         ("y_train", lambda y: y / 2, r"y_train\[1\] is 0.5"),
         ("y_train", lambda y: np.ones((30, 3)), r"y_train\[0\] is not a one-hot row"),

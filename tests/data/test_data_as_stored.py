@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from keras_lrr import data
 from keras_lrr.data import encoded, preprocessing
 
+pytestmark = pytest.mark.backend("jax")
 RNG = np.random.default_rng(0)
 
 

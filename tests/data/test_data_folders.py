@@ -85,8 +85,7 @@ def test_val_is_the_test_set_when_test_has_no_labels(root, clean):
     save(root / "test" / "0.png", clean["x_test"][0])
     assert len(data.load(root).test) == 9
     shutil.rmtree(root / "val")
-    with pytest.raises(data.DataError, match="test has no class folders"):
-        data.load(root)
+    assert len(data.load(root).test) == 6
 
 
 def test_every_colour_mode_gives_the_same_pixels(tmp_path, pixels):
@@ -157,7 +156,7 @@ def test_an_image_removed_while_streaming_is_named(root, monkeypatch):
     monkeypatch.setattr(memory, "cache_limit", lambda: 0)
     dataset = data.load(root)
     (root / "train" / "a" / "000.png").unlink()
-    with pytest.raises(data.DataError, match=r"000\.png has changed"):
+    with pytest.raises(data.DataError, match=r"Cannot read .*000\.png"):
         list(dataset.train.batches(8))
 
 

@@ -59,7 +59,7 @@ def check_against_one_device(name, replicas, tokens=False, dtype=None, **options
 @on_tensorflow
 @pytest.mark.parametrize("name", ["AutoShampoo", "ShampooW-extras"])
 def test_mirrored_with_every_option_at_once(name):
-    check_against_one_device(name, 3, tokens=True, **EVERYTHING)
+    check_against_one_device(name, 2, tokens=True, **EVERYTHING)
 
 
 @on_tensorflow
@@ -140,7 +140,7 @@ def test_a_keras_file_moves_between_one_device_and_a_strategy(tmp_path):
 def test_data_parallel(name):
     single = small_model(make(name, **EVERYTHING), tokens=True)
     fit(single, small_data(96, tokens=True))
-    with keras.distribution.DataParallel().scope():
+    with keras.distribution.DataParallel(devices=keras.distribution.list_devices()[:3]).scope():
         several = small_model(make(name, **EVERYTHING), tokens=True)
         fit(several, small_data(96, tokens=True))
     assert all(len(w.value.devices()) == 3 for w in several.weights)

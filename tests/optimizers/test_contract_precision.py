@@ -145,4 +145,4 @@ def test_state_sizes():
         )
 
     assert words(keras_lrr.AdaGradW()) == 60_000 * 64 + 64
-    assert words(keras_lrr.ShampooW()) == 2 * (60_000 + 64 * 64) + 64 + 2
+    assert words(keras_lrr.ShampooW()) == 2 * (60_000 + 64 * 64) + 64 + 3

@@ -158,7 +158,7 @@ def test_the_layout_of_format_1_at_its_limits(name):
     shapes = [(2,)] * 65 + [(4096,), (4097,), (8193, 2)] + [(1024, 1024)] * 3
     optimizer = make(name, block_size=1152) if name == "ShampooW" else make(name)
     optimizer.build([keras.Variable("zeros", shape) for shape in shapes])
-    added = [(71,)] if name == "AdaGradW" else [(71,), (4,), (4,), ()]
+    added = [(71,)] if name == "AdaGradW" else [(71,), (4,), (4,), (4,), ()]
     expected = {
         "AdaGradW": [(4097,), (8193, 2), *[(1024, 1024)] * 3, (128,), (4098,)],
         "ShampooW": [

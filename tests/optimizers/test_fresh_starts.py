@@ -67,7 +67,8 @@ def test_steps_fade_with_vanished_gradients(name, factor):
     weights, history = problem(SHAPES[:2], steps=30)
     optimizer, variables = SCALE_FREE[name](), variables_of(weights)
     optimizer.weight_decay = None
-    before = train(optimizer, variables, history)
+    # ShampooW notices at its next statistics step.
+    before = train(optimizer, variables, history + scaled(history, factor)[:9])
     assert_close(train(optimizer, variables, scaled(history, factor) * 10), before)
 
 

@@ -37,6 +37,8 @@ def test_the_private_parts_of_keras_exist():
         used -= {"_trackable_children", "_lookup_dependency"}
     ours = {"_added", "_averages", "_restore_begins", "_restore_values", "_checkpoint_values"}
     assert [name for name in used - ours if not hasattr(optimizer, name)] == []
+    [weight] = hooks.trained_variables(optimizer)
+    assert BACKEND != "torch" or hooks.value_reader(weight)(weight) is weight.value
     assert keras.optimizers.LossScaleOptimizer.load_own_variables.__wrapped__
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import keras_lrr
 
-COUNTERS = ("updates", "traces", "usual_sizes")
+COUNTERS = ("updates", "traces", "usual_sizes", "faded")
 
 
 def rows(optimizer, *arguments):

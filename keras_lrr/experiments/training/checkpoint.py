@@ -31,35 +31,35 @@ def variables(model: keras.Model) -> list[keras.Variable]:
     return [*model.variables, *(v for v in model.optimizer.variables if v.name != SETTING)]
 
 
-def load(folder: Path, model: keras.Model) -> dict[str, Any]:
-    """Restore the model, and return the `history` and the `extras` that were saved with it."""
+def read(folder: Path, model: keras.Model) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """Return the saved `history` and `extras`, and the values of `variables(model)`."""
     path, wanted = folder / FILE, variables(model)
     try:
         with np.load(path) as saved:
             texts = {name: saved[name].item() for name in ("history", "extras") if name in saved}
             values = [saved[f"arr_{index}"] for index in range(len(saved.files) - len(texts))]
-        # NumPy reads bfloat16 back as raw bytes.
-        given = {
-            id(variable): value.view(variable.dtype) if value.dtype.kind == "V" else value
-            for variable, value in zip(wanted, values, strict=False)
-        }
-        for variable in wanted[: len(values)]:
-            variable.assign(given[id(variable)])
-        if len(values) != len(wanted):
-            # Optimizer state of format 1 has fewer variables, and `set_weights` completes it.
-            [optimizer] = hooks.inner_optimizers(model.optimizer)
-            known = [v for v in optimizer.variables if id(v) in given or v.name == SETTING]
-            if "extras" in texts or len(values) > len(wanted) or not known:
-                raise ValueError("it does not fit the model")
-            optimizer.set_weights([variable.numpy() for variable in known])
-        return {
-            "history": json.loads(texts["history"]),
-            "extras": json.loads(texts.get("extras", "{}")),
-        }
+        # A checkpoint without extras has optimizer state of format 1, which has fewer variables.
+        wanted = wanted if "extras" in texts else wanted[: max(len(values), len(model.variables))]
+        if [value.shape for value in values] != [tuple(variable.shape) for variable in wanted]:
+            raise ValueError("it does not fit the model")
+        found = {name: json.loads(text) for name, text in ({"extras": "{}"} | texts).items()}
     except (EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise ExperimentError(
             f"Cannot resume from {path}: {error}. Delete it to start that run again."
         ) from None
+    # NumPy reads bfloat16 back as raw bytes.
+    pairs = zip(values, wanted, strict=True)
+    return found, [x.view(variable.dtype) if x.dtype.kind == "V" else x for x, variable in pairs]
+
+
+def restore(model: keras.Model, values: list[np.ndarray]) -> None:
+    wanted = variables(model)
+    for variable, value in zip(wanted, values, strict=False):
+        variable.assign(value)
+    if missing := set(map(id, wanted[len(values) :])):
+        # Given the state of format 1, the optimizer works out the rest.
+        [optimizer] = hooks.inner_optimizers(model.optimizer)
+        optimizer.set_weights([v.numpy() for v in optimizer.variables if id(v) not in missing])
 
 
 class Saver:

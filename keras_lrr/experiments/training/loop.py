@@ -87,17 +87,20 @@ def _policy(name: str | None) -> Iterator[None]:
 
 
 def _resume(model: keras.Model, record: Record, task: Task, folder: Path) -> dict[str, Any]:
-    def load() -> dict[str, Any]:
-        exists = record.history and (folder / checkpoint.FILE).exists()
-        return checkpoint.load(folder, model) if exists else {"history": [], "extras": {}}
+    values: list[np.ndarray] = []
 
-    saved = task.devices.ask_leader(load)
+    def read() -> dict[str, Any]:
+        saved: dict[str, Any] = {"history": [], "extras": {}}
+        if record.history and (folder / checkpoint.FILE).exists():
+            saved, values[:] = checkpoint.read(folder, model)
+        return saved | {"count": len(values)}
+
+    saved = task.devices.ask_leader(read)
     record.history = saved["history"]
-    if record.history and task.devices.processes > 1:
-        state = checkpoint.variables(model)
-        values = task.devices.broadcast([variable.numpy() for variable in state])
-        for variable, value in zip(state, values, strict=True):
-            variable.assign(value)
+    if record.history:
+        wanted = checkpoint.variables(model)[: saved["count"]]
+        values = values or [np.zeros(variable.shape, variable.dtype) for variable in wanted]
+        checkpoint.restore(model, task.devices.broadcast(values))
     return saved["extras"]
 
 

@@ -90,6 +90,14 @@ class State:
         """Run `action` so that the next one can reuse its temporary memory. `count` is not -1."""
         action()
 
+    def once_for_all(self, action: Callable[[], None]) -> None:
+        """Run `action`, whose results are the same on every replica, without repeating its work."""
+        action()
+
+    def shared(self, function: Callable[..., Any], *batches: Tensor) -> Sequence[Tensor]:
+        """Return `function(*batches)`, of which each replica computes its share of the blocks."""
+        return function(*batches)
+
     def fused(self, action: Callable[[], None]) -> None:
         """Run `action` compiled, also where the step around it is not."""
         action()
@@ -207,6 +215,14 @@ class Backend:
         """Run `action` now, even while a function is being traced."""
         action()
 
+    def creating_state(self) -> AbstractContextManager[Any]:
+        """Return the context in which to make a variable."""
+        return contextlib.nullcontext()
+
+    def layout_for(self, shape: Sequence[int], weights: Sequence[Variable]) -> Any:
+        """Return a layout that shards state of this shape over the devices that shard `weights`."""
+        return None
+
     def beside(self, variable: Variable) -> AbstractContextManager[Any]:
         """Return a context in which new variables are placed on this one's device."""
         return contextlib.nullcontext()
@@ -242,6 +258,10 @@ class Backend:
     def counts_as_floats(self, counts: Tensor, dtype: str) -> Tensor:
         return self.scalar(counts, dtype)
 
+    def surely_false(self, flags: Tensor) -> bool:
+        """Return True if no flag is set, where that is known without running the step."""
+        return False
+
     def needed_at_first(self, value: float, t: Tensor) -> float:
         """Return `value`, or 0 after the first update if that saves `raise_to` a pass."""
         return value
@@ -256,6 +276,10 @@ class Backend:
         """All the elements in one new vector."""
         flat = [self.reshape(x, (math.prod(x.shape),)) for x in tensors]
         return self.xp.concatenate(flat)
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        """Return the diagonals of the matrices in the last two axes."""
+        return self.xp.diagonal(x, 0, -2, -1)
 
     def pad(self, x: Tensor, extra: Sequence[int]) -> Tensor:
         """x with `extra[i]` zeros added at the end of axis i."""

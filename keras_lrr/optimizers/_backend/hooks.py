@@ -4,6 +4,7 @@ tests/optimizers/test_hooks.py checks each of them.
 """
 
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -43,6 +44,14 @@ def private(name: str) -> Any:
 def layout_of(variable: Variable) -> Any:
     """Return how `keras.distribution` has laid the variable out, if it has."""
     return getattr(variable, "_layout", None)
+
+
+def value_reader(counter: Variable) -> Callable[[Variable], Any]:
+    """Return the quickest way to a variable's tensor. `counter` shows if a scope replaces them.
+
+    On torch, the checks in `Variable.value` would take a third of a small model's step.
+    """
+    return operator.attrgetter("_value" if counter.value is counter._value else "value")
 
 
 def trained_variables(optimizer: keras.Optimizer) -> list[Variable]:

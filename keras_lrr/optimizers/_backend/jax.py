@@ -6,15 +6,24 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import keras
 import numpy as np
 from jax import numpy as jnp
 
-from keras_lrr.optimizers._backend import base
+from keras_lrr.optimizers._backend import base, hooks
 from keras_lrr.optimizers._backend.base import StepFunction, Tensor, Variable
 
 
 def _widen(x: Tensor) -> Tensor:
     return x.astype("float32") if x.dtype in (jnp.float16, jnp.bfloat16) else x
+
+
+def _shard_map(function: Callable[..., Any], **specs: Any) -> Callable[..., Any]:
+    if hasattr(jax, "shard_map"):
+        return jax.shard_map(function, **specs, check_vma=False)
+    from jax.experimental.shard_map import shard_map
+
+    return shard_map(function, **specs, check_rep=False)
 
 
 class State(base.State):
@@ -49,6 +58,18 @@ class State(base.State):
             self.when(count != -1, action, writes)
         else:
             action()
+
+    def shared(self, function: Callable[..., Any], *batches: Tensor) -> Sequence[Tensor]:
+        distribution, count = keras.distribution.distribution(), batches[0].shape[0]
+        if distribution is None or (mesh := distribution.device_mesh.backend_mesh).size == 1:
+            return function(*batches)
+        # Copies of the last block fill the last share.
+        extra = [(0, -count % mesh.size)]
+        padded = [jnp.pad(x, extra + [(0, 0)] * (x.ndim - 1), "edge") for x in batches]
+        by_block = jax.sharding.PartitionSpec(mesh.axis_names)
+        results = _shard_map(function, mesh=mesh, in_specs=by_block, out_specs=by_block)(*padded)
+        whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        return [jax.lax.with_sharding_constraint(x, whole)[:count] for x in results]
 
     def _hidden_zero(self) -> Tensor | None:
         batches = next(iter(self.values.values()))
@@ -95,6 +116,16 @@ class Backend(base.Backend):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
+    def layout_for(self, shape: Sequence[int], weights: Sequence[Variable]) -> Any:
+        for layout in map(hooks.layout_of, weights):
+            if names := tuple(filter(None, keras.tree.flatten(getattr(layout, "axes", ())))):
+                mesh = layout.device_mesh
+                parts = math.prod(mesh.shape[mesh.axis_names.index(name)] for name in names)
+                for axis in (axis for axis, length in enumerate(shape) if length % parts == 0):
+                    axes = [names if i == axis else None for i in range(len(shape))]
+                    return keras.distribution.TensorLayout(axes, mesh)
+        return None
+
     def is_tracing(self, gradients: list[Any]) -> bool:
         return any(isinstance(gradient, jax.core.Tracer) for gradient in gradients)
 
@@ -109,6 +140,10 @@ class Backend(base.Backend):
 
     def take(self, x: Tensor, indices: np.ndarray) -> Tensor:
         return x.at[indices].get(mode="promise_in_bounds")
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        # A strided slice compiles faster than the gather of `jnp.diagonal`.
+        return x.reshape(*x.shape[:-2], -1)[..., :: x.shape[-1] + 1]
 
     def pad(self, x: Tensor, extra: Sequence[int]) -> Tensor:
         return jax.lax.pad(x, np.zeros((), x.dtype), [(0, count, 0) for count in extra])

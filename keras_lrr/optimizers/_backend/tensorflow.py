@@ -68,16 +68,15 @@ def _finite_on_all_replicas(original: Any, wrapper: Any, gradients: Sequence[Any
     return overflows == 0
 
 
-def _copies_beside(anchor: tf.Variable, variables: list[Any]) -> list[tf.Variable]:
-    """Of each mirrored variable, the copy on the replica where `anchor` is the first's copy."""
-    copies = [getattr(variable, "values", [variable]) for variable in variables]
-    replica = next((i for i, copy in enumerate(copies[0]) if copy is anchor), 0)
-    return [each[replica] for each in copies]
-
-
 class State(base.State):
-    def __init__(self, variables: list[Variable], copies: list[tf.Variable]) -> None:
-        self.copies = dict(zip(map(id, variables), copies, strict=True))
+    def __init__(self, variables: list[Variable], anchor: tf.Variable) -> None:
+        """`anchor` is this replica's copy of the first variable."""
+        values = (v.value if isinstance(v, keras.Variable) else v for v in variables)
+        mirrors = [getattr(value, "values", [value]) for value in values]
+        self._mirrors = dict(zip(map(id, variables), mirrors, strict=True))
+        self._replica = next((i for i, copy in enumerate(mirrors[0]) if copy is anchor), 0)
+        self._devices, self._writes_all = [copy.device for copy in mirrors[0]], False
+        self.copies = {key: each[self._replica] for key, each in self._mirrors.items()}
 
     def __getitem__(self, variable: Variable) -> Tensor:
         return _widen(self.copies[id(variable)].value())
@@ -86,7 +85,28 @@ class State(base.State):
         copy = self.copies[id(variable)]
         if value.dtype != copy.dtype:
             value = tf.cast(value, copy.dtype)
-        copy.assign(value, read_value=False)
+        for each in self._mirrors[id(variable)] if self._writes_all else [copy]:
+            each.assign(value, read_value=False)
+
+    def once_for_all(self, action: Callable[[], None]) -> None:
+        # The first replica's step hands out the work and assigns to every copy. The others' steps
+        # are traced later, so they wait for those assignments.
+        if self._replica == 0:
+            self._writes_all = True
+            action()
+            self._writes_all = False
+
+    def shared(self, function: Callable[..., Any], *batches: Tensor) -> Sequence[Tensor]:
+        count, replicas = batches[0].shape[0], len(self._devices)
+        if replicas == 1:
+            return function(*batches)
+        shares = []
+        for rows in filter(len, np.array_split(range(count), replicas)):
+            # Each call starts with another replica, so that small ones are spread too.
+            self._devices.append(device := self._devices.pop(0))
+            with tf.device(device):
+                shares.append(function(*(x[rows[0] : rows[-1] + 1] for x in batches)))
+        return [tf.concat(parts, 0) for parts in zip(*shares, strict=True)]
 
     def counts(self, counter: Variable, iterations: Tensor) -> Tensor:
         # A checkpoint of format 1 has no counts. Restoring one leaves them negative.
@@ -134,6 +154,7 @@ class Backend(base.Backend):
     stack = staticmethod(tf.stack)
     unstack = staticmethod(tf.unstack)
     sqrt = staticmethod(tf.sqrt)
+    diagonal = staticmethod(tf.linalg.diag_part)
     rsqrt = staticmethod(tf.math.rsqrt)
     at_least = staticmethod(tf.maximum)
 
@@ -154,7 +175,7 @@ class Backend(base.Backend):
                     Rows(g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g
                     for g in gradients
                 ]
-                step(State(variables, _copies_beside(anchor, shared)), gradients, *scalars)
+                step(State(variables, anchor), gradients, *scalars)
 
             if not tf.executing_eagerly():
                 return traced(*arguments)
@@ -166,12 +187,12 @@ class Backend(base.Backend):
         gradients, rate, decay = arguments
         gradients = sum_over_replicas(gradients)
         scalars = [tf.convert_to_tensor(x, dtype_hint=tf.float64) for x in (rate, decay)]
-        shared = [v.value if isinstance(v, keras.Variable) else v for v in variables]
+        first = variables[0].value
         if not tf.distribute.has_strategy():
-            return on_device(shared[0], gradients, *scalars)
+            return on_device(first, gradients, *scalars)
 
         def on_all_devices(strategy: tf.distribute.Strategy, *arguments: Any) -> None:
-            strategy.extended.update(shared[0], on_device, arguments, group=False)
+            strategy.extended.update(first, on_device, arguments, group=False)
 
         strategy = tf.distribute.get_strategy()
         if tf.distribute.in_cross_replica_context():
@@ -201,6 +222,11 @@ class Backend(base.Backend):
                 tf.distribute.get_replica_context().merge_call(lambda _: action())
             else:
                 action()
+
+    def creating_state(self) -> AbstractContextManager[Any]:
+        # Before 3.16, Keras makes variables inside the traced step. Their starting values then
+        # become constants of its graph, which TensorFlow copies many times over.
+        return tf.init_scope()
 
     def beside(self, variable: Variable) -> AbstractContextManager[Any]:
         value = variable.value if isinstance(variable, keras.Variable) else variable

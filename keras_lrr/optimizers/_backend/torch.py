@@ -38,7 +38,7 @@ def _precision_settings() -> list[Any]:
 
 
 class State(base.State):
-    def __init__(self, value_of: Callable[[Variable], Tensor] = operator.attrgetter("value")):
+    def __init__(self, value_of: Callable[[Variable], Tensor]) -> None:
         self._value_of = value_of
         self._counts: np.ndarray | None = None
 
@@ -68,7 +68,7 @@ class State(base.State):
         target = self._value_of(variable)
         if isinstance(value, int):
             target.fill_(value)
-        elif value is not target:
+        elif value is not target and value.data_ptr() != target.data_ptr():
             target.copy_(value)
 
     def count(self, counter: Variable, flags: Tensor) -> None:
@@ -129,6 +129,8 @@ class State(base.State):
 
 
 class Backend(base.Backend):
+    #: Where the present step runs.
+    _device = torch.device("cpu")
     xp = torch
     scalars = np
     reshape = staticmethod(torch.reshape)
@@ -149,12 +151,13 @@ class Backend(base.Backend):
         key: Hashable,
     ) -> None:
         gradients, rate, decay = arguments
+        self._device = gradients[0].device if gradients else self._device
         if torch_shards.in_use():
             gradients = list(map(torch_shards.whole, gradients))
             with torch_shards.gathered(variables) as values:
                 step(State(values), gradients, float(rate), float(decay))
         else:
-            step(State(), gradients, float(rate), float(decay))
+            step(State(hooks.value_reader(variables[0])), gradients, float(rate), float(decay))
 
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:
@@ -189,7 +192,11 @@ class Backend(base.Backend):
     def cast(self, values: Tensor, dtype: str) -> Tensor:
         if torch.is_tensor(values):
             return values.to(getattr(torch, dtype))
-        return keras.ops.convert_to_tensor(values, dtype)
+        return self.constant(values, dtype)
+
+    def constant(self, values: np.ndarray, dtype: str) -> Tensor:
+        # Several times as quick as Keras's conversion.
+        return torch.from_numpy(np.array(values, dtype)).to(self._device)
 
     def like(self, value: Tensor, other: Tensor) -> float:
         return float(value)
@@ -197,6 +204,9 @@ class Backend(base.Backend):
     def counts_as_floats(self, counts: np.ndarray, dtype: str) -> Tensor:
         # Nearly always the counts are equal, and one number is far quicker than an array.
         return float(counts[0]) if len(set(counts.tolist())) == 1 else counts.astype("float64")
+
+    def surely_false(self, flags: np.ndarray) -> bool:
+        return not flags.any()
 
     def needed_at_first(self, value: float, t: Tensor) -> float:
         return value * (t == 1)
@@ -221,7 +231,7 @@ class Backend(base.Backend):
             return x.new_tensor(on_host[0]), x.new_tensor(on_host[1])
 
     def on_cpu(self) -> bool:
-        return keras.ops.zeros(()).is_cpu
+        return self._device.type == "cpu"
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]

@@ -4,7 +4,6 @@ A step's time follows the number of tensors more than their size, so small varia
 packed state. The constants and the order of creation are part of the saved format.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -44,6 +43,7 @@ class Elementwise:
     ) -> None:
         initial = {name: filled(value) for name, value in slots.items()}
         self.sizes = {i: math.prod(weight.shape) for i, weight in weights.items()}
+        self._dtypes = sorted(set(map(state_dtype, weights.values())))
         self.large: list[Pack] = []
         self.packs: list[Pack] = []
         small: dict[str, list[int]] = {}
@@ -89,11 +89,12 @@ class Elementwise:
 
     def update(self, step: Step, coefficients: Coefficients, make_rule: RuleMaker) -> None:
         """Update the variables with dense gradients, and decay those with sparse ones."""
-        state, coefficients = step.state, functools.cache(coefficients)
-        rate = functools.cache(lambda dtype: backend.scalar(step.rate, dtype))
+        state, dtypes = step.state, self._dtypes
+        vectors = {dtype: coefficients(dtype) for dtype in dtypes}
+        rates = {dtype: backend.scalar(step.rate, dtype) for dtype in dtypes}
 
         def decayed(rule: Rule, positions: list[int], dtype: str) -> Rule:
-            return step.with_decay(rule, step.strength(positions, dtype), rate(dtype))
+            return step.with_decay(rule, step.strength(positions, dtype), rates[dtype])
 
         # Variables of one type that all decay, or all do not, may be able to share a rule.
         alike: dict[tuple[str, bool], dict[int, Pack]] = {}
@@ -106,16 +107,14 @@ class Elementwise:
                 alike.setdefault((dtype, i in step.decaying), {})[i] = pack
         for (dtype, _), packs in alike.items():
             groups = state.sharing_a_rule(step.counter, list(packs), joined=False)
-            rows = state.rows(coefficients(dtype), [group[0] for group in groups])
+            rows = state.rows(vectors[dtype], [group[0] for group in groups])
             for group, own in zip(groups, rows, strict=True):
                 jobs = [([step.weights[i], *packs[i].slots], step.gradients[i]) for i in group]
                 state.update_all(decayed(make_rule(*own), group[:1], dtype), jobs)
         for pack in self.packs:
             if present := [i for i in pack.positions if i in step.gradients]:
                 for group in state.sharing_a_rule(step.counter, present, joined=True):
-                    own = state.spread(
-                        coefficients(pack.dtype), group, [self.sizes[i] for i in group]
-                    )
+                    own = state.spread(vectors[pack.dtype], group, [self.sizes[i] for i in group])
                     self._update_pack(
                         step, decayed(make_rule(*own), group, pack.dtype), pack, group
                     )

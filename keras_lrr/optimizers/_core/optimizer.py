@@ -98,10 +98,14 @@ class RuleOptimizer(SavedOptimizer):
         if restore := self._added.deferred_restore:
             backend.outside_graphs(restore)
 
+    def add_variable(self, *arguments: Any, **keywords: Any) -> Variable:
+        with backend.creating_state():
+            return super().add_variable(*arguments, **keywords)
+
     def add_variable_from_reference(
         self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
     ) -> Variable:
-        with backend.beside(reference_variable):
+        with backend.creating_state(), backend.beside(reference_variable):
             return self.add_variable(
                 shape=reference_variable.shape,
                 initializer=initializer,

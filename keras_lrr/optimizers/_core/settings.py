@@ -56,6 +56,9 @@ class ConfiguredOptimizer(HookedOptimizer):
         object.__setattr__(self, "_compiled", _Compiled())
         super().__init__(learning_rate=learning_rate, **kwargs)
         self._exclusions = Exclusions(**exclusions)
+        if isinstance(self.weight_decay, keras.Variable):
+            # JAX passes only the optimizer's own variables to a compiled step.
+            self._track_variable(self.weight_decay)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if check := self._arguments.get(name) or _BASE.get(name):

@@ -6,9 +6,8 @@ model. State that is all zeros is a fresh start. Its order of creation is part o
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from keras_lrr.optimizers._backend import State, Tensor, Variable, backend
@@ -50,14 +49,20 @@ def _whiten(state: State, factor: Factor, g: Tensor, t: Tensor) -> Tensor:
     return blocks.multiply(root, g, factor.side, factor.axis)
 
 
+def _turned(bases: Tensor, statistics: Tensor, taken: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the bases, turned if the block has `taken` its k-th sample, and their roots."""
+    bases = xp.where(taken, eigenbasis.rotate(bases, statistics), bases)
+    return bases, eigenbasis.inverse_square_root(bases, statistics, _damping(k))
+
+
 class KLPreconditioner:
     """Serves batches of one type. Its vectors have an entry for each matrix, batch by batch."""
 
-    def __init__(self, optimizer: keras.optimizers.Optimizer, batches: list[Batch]) -> None:
+    def __init__(self, optimizer: Any, batches: list[Batch]) -> None:
         self._dtype = dtype = batches[0].dtype
 
-        def zeros(name: str, *shape: int) -> Variable:
-            return optimizer.add_variable(shape, filled(0), dtype, name=f"{name}_{dtype}")
+        def zeros(name: str, *shape: int, of: list[Batch] = batches) -> Variable:
+            return optimizer.add_matrix_state(shape, filled(0), f"{name}_{dtype}", of)
 
         self._factors: dict[Batch, list[Factor]] = {}
         self.members = layout.members(batches)
@@ -65,7 +70,9 @@ class KLPreconditioner:
             # The rows' product comes second, since its result needs no transposing. A diagonal
             # learns from the output of the other side, so it comes last of all.
             factors = [
-                Factor(batch.sides[axis - 1], axis, zeros(name, *batch.factor_shape(axis)))
+                Factor(
+                    batch.sides[axis - 1], axis, zeros(name, *batch.factor_shape(axis), of=[batch])
+                )
                 for axis, name in ((2, f"right_{number}"), (1, f"left_{number}"))
             ]
             self._factors[batch] = sorted(factors, key=lambda factor: factor.side.is_diagonal)
@@ -127,8 +134,7 @@ class KLPreconditioner:
         share = backend.at_least(1 / k, _BLOCK_SHARE)
         statistics = xp.where(taken, old + share * (scale * grams - old), old)
         bases = xp.where(before > 0, state[self._bases], eye)
-        bases = xp.where(taken, eigenbasis.rotate(bases, statistics), bases)
-        roots = eigenbasis.inverse_square_root(bases, statistics, _damping(k))
+        bases, roots = state.shared(_turned, bases, statistics, taken, k)
         state[self._samples], state[self._statistics] = samples, statistics
         state[self._bases] = bases
         blocks.assign_pooled(state, [factor.values for _, factor in self._blocked()], roots)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import keras
 import numpy as np
 
-from keras_lrr.optimizers._backend import Tensor, Variable, backend
+from keras_lrr.optimizers._backend import Tensor, Variable, backend, hooks
 from keras_lrr.optimizers._core.optimizer import RuleOptimizer
 from keras_lrr.optimizers._core.step import Step
 from keras_lrr.optimizers._core.variables import state_dtype
@@ -66,6 +66,14 @@ class MatrixOptimizer(RuleOptimizer):
         variables = getattr(variables, "trainable_variables", variables)
         weights = filter(self._follows_rule, self._plan.weights if variables is None else variables)
         print_fn(summary.table((w, self._sides(w), self._state_bytes(w)) for w in weights))
+
+    def add_matrix_state(
+        self, shape: Sequence[int], initializer: Any, name: str, batches: Sequence[Batch]
+    ) -> Variable:
+        """Create state for these batches. Under `ModelParallel` it is sharded if they are."""
+        weights = hooks.trained_variables(self)
+        layout = backend.layout_for(shape, [weights[i] for b in batches for i in b.positions])
+        return self.add_variable(shape, initializer, batches[0].dtype, layout=layout, name=name)
 
     def _state_bytes(self, variable: Variable) -> int:
         sides = self._sides(variable)

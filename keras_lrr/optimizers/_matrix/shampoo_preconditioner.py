@@ -41,6 +41,7 @@ class ShampooPreconditioner:
 
     Attributes:
         usual_sizes: The root mean square of each gradient, averaged over the statistics steps.
+        faded: 1 − φ at the last statistics step, which is 0 unless the gradient had vanished.
     """
 
     def __init__(self, optimizer: Any, batches: list[Batch]) -> None:
@@ -53,21 +54,22 @@ class ShampooPreconditioner:
         # The trace of L, which is also that of R, without epsilon.
         self._traces = add(self.positions.shape, filled(0), name="traces")
         self.usual_sizes = add(self.positions.shape, filled(0), name="usual_sizes")
+        self.faded = add(self.positions.shape, filled(0), name="faded")
         self._held_epsilon = add((), filled(optimizer.epsilon or 0), name="absolute_epsilon")
         self._factors: dict[Batch, list[Factor]] = {}
 
-    def add(self, optimizer: keras.Optimizer, batch: Batch) -> None:
+    def add(self, optimizer: Any, batch: Batch) -> None:
         """Create the factors of one more batch."""
         # With a relative epsilon there is no scale yet, so a root of zero holds the weights still.
         starts = {"statistics": self._given_epsilon or 0, "root": 1 if self._given_epsilon else 0}
         matrices, factors = np.arange(len(self.positions), dtype="int32")[self.members[batch]], []
         for axis, name in ((1, "left"), (2, "right")):
             statistics, root = (
-                optimizer.add_variable(
+                optimizer.add_matrix_state(
                     batch.factor_shape(axis),
                     blocks.scaled_identities(scale),
-                    batch.dtype,
-                    name=f"{name}_{kind}_{len(self._factors)}",
+                    f"{name}_{kind}_{len(self._factors)}",
+                    [batch],
                 )
                 for kind, scale in starts.items()
             )
@@ -98,7 +100,12 @@ class ShampooPreconditioner:
     ) -> None:
         """Gather statistics and take roots for the matrices that are due. `t` counts updates."""
         factors = [factor for batch in gradients for factor in self._factors[batch]]
-        statistics = [self._traces, self.usual_sizes, *(factor.statistics for factor in factors)]
+        statistics = [
+            self._traces,
+            self.usual_sizes,
+            self.faded,
+            *(factor.statistics for factor in factors),
+        ]
         new_roots = [self._failures, *(factor.root for factor in factors)]
 
         def catch_up() -> None:
@@ -107,7 +114,8 @@ class ShampooPreconditioner:
             state.when(backend.scalars.any(statistics_due), gather, statistics)
             # A matrix whose gradients were all zero until now needs its first roots at once.
             due = backend.cast(roots_due, "bool") | (unscaled & (state[self._traces] != 0))
-            state.when(xp.any(due), lambda: self._take_roots(state, factors, due), new_roots)
+            take_roots = functools.partial(self._take_roots, state, factors, due)
+            state.once_for_all(lambda: state.when(xp.any(due), take_roots, new_roots))
 
         # A GPU stops to ask the host at each condition, so an ordinary step meets only one.
         state.when(
@@ -123,29 +131,43 @@ class ShampooPreconditioner:
         interval: int,
     ) -> None:
         """L ← d·L + (1 − d)·epsilon·I + G·Gᵀ, and R alike."""
+        forgets = self._decay < 1 or not backend.surely_false(t == 1)
         t, due = (backend.cast(x, self.dtype) for x in (t, due))
         # Forgetting everything at t = 1 also starts state that has been reset to zero.
         forget = due * xp.where(t == 1, 1.0, xp.ones_like(t) * (1 - self._decay))
         squares, elements = [], []
         for batch, members in self.members.items():
-            elements += [math.prod(batch.matrix)] * len(batch.positions)
+            count = len(batch.positions)
+            elements += [math.prod(batch.matrix)] * count
             if batch not in gradients:
-                squares.append(keras.ops.zeros((len(batch.positions), 1, 1), self.dtype))
+                squares.append(keras.ops.zeros((count,), self.dtype))
                 continue
-            g = gradients[batch]() * backend.cast(due[members, None, None], batch.dtype)
-            squares.append(backend.cast(backend.squared_norms(g, (1, 2)), self.dtype))
-            for side, axis, statistics, _, owners in self._factors[batch]:
-                start = backend.cast(self.epsilon(state), batch.dtype) * blocks.identity(statistics)
-                share = _of_blocks(forget, owners, batch.dtype)
-                kept = backend.blend(state[statistics], start, share)
-                state[statistics] = backend.add_scaled(kept, blocks.gram(g, side, axis), 1.0)
-        added = backend.reshape(blocks.concatenate(squares), t.shape)
-        state[self._traces] = (1 - forget) * state[self._traces] + added
-        mean_square = backend.finite_part(added / backend.constant(np.array(elements), self.dtype))
-        state[self.usual_sizes] = vanishing.usual_size(
-            state[self.usual_sizes],
-            backend.sqrt(mean_square),
-            due * xp.clip(interval / t, 0.0, 1.0),
+            g = gradients[batch]()
+            share, added = (backend.cast(x[members], batch.dtype) for x in (forget, due))
+            for side, axis, statistics, _, _ in self._factors[batch]:
+                # One row of blocks for each matrix.
+                shape = (count, side.blocks, side.size, side.size)
+                old, gram = (
+                    backend.reshape(x, shape)
+                    for x in (state[statistics], blocks.gram(g, side, axis))
+                )
+                if forgets:
+                    start = backend.cast(self.epsilon(state), batch.dtype) * blocks.identity(old)
+                    old = backend.blend(old, start, backend.reshape(share, (-1, 1, 1, 1)))
+                new = backend.add_scaled(old, gram, backend.reshape(added, (-1, 1, 1, 1)))
+                state[statistics] = backend.reshape(new, statistics.shape)
+            squares.append(backend.cast(xp.sum(backend.diagonal(gram), (1, 2)), self.dtype))
+        square = due * blocks.concatenate(squares)
+        state[self._traces] = (1 - forget) * state[self._traces] + square
+        size = backend.sqrt(
+            backend.finite_part(square / backend.constant(np.array(elements), self.dtype))
+        )
+        usual = vanishing.usual_size(
+            state[self.usual_sizes], size, due * xp.clip(interval / t, 0.0, 1.0)
+        )
+        state[self.usual_sizes] = usual
+        state[self.faded] = backend.blend(
+            state[self.faded], 1 - vanishing.activity(usual, size), due
         )
 
     def _take_roots(self, state: State, factors: list[Factor], due: Tensor) -> None:
@@ -153,6 +175,7 @@ class ShampooPreconditioner:
         absolute, relative = self.epsilon(state), _RELATIVE_EPSILON * state[self._traces]
         relative = xp.where(due & (absolute == 0), relative, xp.zeros_like(relative))
         absolute = absolute * backend.cast(due, self.dtype)
+        refresh = functools.partial(roots.refresh, squared=self._squared)
         for size, group in self._by_size(factors):
             dtype, owners = group[0].root.dtype, np.concatenate([f.owners for f in group])
             sides = [factor.side for factor in group for _ in factor.owners]
@@ -166,7 +189,7 @@ class ShampooPreconditioner:
             # The rows that enlarge a block stand apart from its real ones.
             diagonal = added + held * backend.constant(np.arange(size) >= sizes, dtype)
             statistics = statistics + diagonal * blocks.identity(statistics)
-            new, failed = roots.refresh(statistics, previous, held + added, self._squared)
+            new, failed = state.shared(refresh, statistics, previous, held + added)
             state.count(self._failures, failed)
             blocks.assign_pooled(state, [factor.root for factor in group], new)
 

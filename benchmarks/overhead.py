@@ -1,0 +1,92 @@
+"""What `compare` and `tune` add to a bare `fit` of the same work, on the backend in KERAS_BACKEND."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from benchmarks import processes
+from benchmarks.accuracy import networks
+from keras_lrr._table import markdown
+from keras_lrr.experiments import compare, tune
+
+#: The rows of the data, and the epochs that make a run of about half a minute.
+_INPUTS = {"tiny": (256, 1000), "large": (60_000, 20)}
+
+
+def _work(rows: int, epochs: int) -> dict[str, Callable[[str], Any]]:
+    rng = np.random.default_rng(0)
+    x, y = rng.random((rows, 28, 28, 1), "float32"), rng.integers(0, 10, rows)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    fit = {"validation_data": (x[: rows // 5], y[: rows // 5]), "batch_size": 128, "verbose": 0}
+    ours = fit | {"optimizers": {"AdamW": lambda steps: keras.optimizers.AdamW()}, "loss": loss}
+
+    def bare(folder: str) -> None:
+        (model := networks.classifier()).compile(keras.optimizers.AdamW(), loss)
+        model.fit(x, y, epochs=epochs, **fit)
+
+    def compared(folder: str | None) -> None:
+        compare(networks.classifier, (x, y), epochs=epochs, out=folder, **ours)
+
+    return {
+        "fit": bare,
+        "compare": lambda folder: compared(None),
+        "compare, with a folder": compared,
+        # One trial is a short run and a full one.
+        "tune": lambda _: tune(
+            networks.classifier, (x, y), epochs=epochs * 4 // 5, trials=1, **ours
+        ),
+    }
+
+
+def _seconds(work: Callable[[str], Any]) -> tuple[float, float]:
+    """Return the whole time, and the part that was spent on batches, which is the same work."""
+    spans: list[float] = []
+    for name in ("train", "test"):
+        _time_batches(name, spans)
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        work(folder)
+        return time.perf_counter() - start, sum(spans)
+
+
+def _time_batches(name: str, spans: list[float]) -> None:
+    hooks = keras.callbacks.CallbackList
+    begin, end = (getattr(hooks, f"on_{name}_batch_{edge}") for edge in ("begin", "end"))
+
+    def after_begin(*arguments: Any) -> None:
+        begin(*arguments)
+        spans.append(-time.perf_counter())
+
+    def before_end(*arguments: Any) -> None:
+        spans[-1] += time.perf_counter()
+        end(*arguments)
+
+    setattr(hooks, f"on_{name}_batch_begin", after_begin)
+    setattr(hooks, f"on_{name}_batch_end", before_end)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
+    parser.add_argument("--inputs", nargs="*", choices=_INPUTS, default=list(_INPUTS))
+    for name in parser.parse_args().inputs:
+        times = {
+            label: processes.call(lambda work=work: _seconds(work))
+            for label, work in _work(*_INPUTS[name]).items()
+        }
+        # Time over the batches' time cancels a change in the machine's speed between two runs.
+        bare = times["fit"][0] / times["fit"][1]
+        rows = [
+            {"Input": name, "Call": label, "Seconds": f"{whole:.1f}"}
+            | {"Overhead": f"{whole / batches / bare - 1:+.1%}"}
+            for label, (whole, batches) in times.items()
+        ]
+        print(markdown(rows))
+
+
+if __name__ == "__main__":
+    main()
