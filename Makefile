@@ -2,38 +2,61 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-# The oldest Keras that pyproject.toml admits, with KerasCV, which needs a Keras that old.
+PIP = $(BIN)/python -m pip install --quiet --no-compile
+# The oldest Keras that pyproject.toml admits, and the one that KerasHub and KerasCV need.
 OLDEST = $(VENV)/oldest-keras
+HUB = $(VENV)/hub-keras
 # One thread a process: the backends run side by side, and spinning threads slow each other.
 PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -p no:cacheprovider
 JOBS ?= 2
+# The tests start many processes, and each would compile the backends' source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-tensorflow test-jax test-torch test-oldest
+.PHONY: demo test lint docs test-tensorflow test-jax test-torch test-oldest test-hub test-oldest-backends
 
 demo: $(VENV)/bench.installed
 	$(BIN)/keras-lrr compare
 
-test: lint $(OLDEST)
-	$(MAKE) -j $(JOBS) -k test-tensorflow test-jax test-oldest test-torch
+test: $(VENV)/dev.installed
+	$(MAKE) -j $(JOBS) -k test-tensorflow test-torch test-jax test-hub test-oldest lint docs
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/dev.installed
+	$(BIN)/zensical build --strict
+
 test-tensorflow test-jax test-torch: $(VENV)/dev.installed
-	KERAS_BACKEND=$(@:test-%=%) $(PYTEST)
+	KERAS_BACKEND=$(@:test-%=%) $(PYTEST) -m "not hub"
 
 test-oldest: $(OLDEST)
 	PYTHONPATH=$(abspath $(OLDEST)) KERAS_BACKEND=tensorflow $(PYTEST) -m core
+
+test-hub: $(HUB)
+	PYTHONPATH=$(abspath $(HUB)) KERAS_BACKEND=torch $(PYTEST) -m hub
+
+test-oldest-backends:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/python -m pip install --quiet --editable '.[cli]' hypothesis pytest tensorboard \
+		keras==3.12.0 tensorflow-cpu==2.18.0 jax==0.5.0 torch==2.6.0 pillow==11.1.0
+	for backend in torch jax tensorflow; do \
+		KERAS_BACKEND=$$backend $(VENV)-oldest/bin/python -m pytest -q tests/optimizers tests/data \
+			--ignore tests/optimizers/test_peers.py --ignore tests/data/test_data_tfds.py || exit; \
+	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+	$(PIP) --editable '.[$*]'
 	touch $@
 
 $(OLDEST): $(VENV)/dev.installed
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ keras==3.12.0 keras-cv regex
+	$(PIP) --no-deps --upgrade --target $@ keras==3.12.0
+	touch $@
+
+$(HUB): $(VENV)/dev.installed
+	$(PIP) --no-deps --upgrade --target $@ keras==3.15.1 keras-hub==0.32.0 keras-cv regex
 	touch $@

@@ -1,4 +1,4 @@
-"""What `compare` and `tune` add to a bare `fit` of the same work, on the backend in KERAS_BACKEND."""
+"""What `compare` and `tune` add to a bare `fit` of the same work, on KERAS_BACKEND."""
 
 import argparse
 import tempfile

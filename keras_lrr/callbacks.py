@@ -36,11 +36,12 @@ class OptimizerMonitor(keras.callbacks.Callback):
       epoch. With `steps_per_execution`, it is one execution's change divided by its updates.
     - `bounded_updates`, `failed_roots`: what the epoch added to Shampoo's two counters.
 
-    >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
-    >>> model.compile("sgd", "mse")
-    >>> x, y = np.ones((8, 3)), np.ones((8, 2))
-    >>> sorted(model.fit(x, y, callbacks=[OptimizerMonitor()], verbose=0).history)
-    ['learning_rate', 'loss', 'update_ratio']
+    Examples:
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+        >>> model.compile("sgd", "mse")
+        >>> x, y = np.ones((8, 3)), np.ones((8, 2))
+        >>> sorted(model.fit(x, y, callbacks=[OptimizerMonitor()], verbose=0).history)
+        ['learning_rate', 'loss', 'update_ratio']
 
     Args:
         optimizer: The optimizer to watch, in a model whose `train_step` has its own, as a GAN's

@@ -49,8 +49,9 @@ def _check_warmup_fits(warmup_steps: int, total_steps: int) -> None:
 class StepDecay(keras.optimizers.schedules.LearningRateSchedule):
     """Multiplies the rate by `factor` every `step_size` steps.
 
-    >>> round(float(StepDecay(0.1, step_size=100)(250)), 6)
-    0.001
+    Examples:
+        >>> round(float(StepDecay(0.1, step_size=100)(250)), 6)
+        0.001
 
     Args:
         initial_learning_rate: The rate before the first drop.
@@ -92,8 +93,9 @@ class StepDecay(keras.optimizers.schedules.LearningRateSchedule):
 class CosineAnnealing(keras.optimizers.schedules.LearningRateSchedule):
     """Falls along half a cosine to `final_fraction` of the rate, and stays there.
 
-    >>> round(float(CosineAnnealing(0.1, total_steps=100, final_fraction=0)(50)), 6)
-    0.05
+    Examples:
+        >>> round(float(CosineAnnealing(0.1, total_steps=100, final_fraction=0)(50)), 6)
+        0.05
 
     Args:
         initial_learning_rate: The peak rate.
@@ -141,8 +143,9 @@ class WarmupCosine(keras.optimizers.schedules.LearningRateSchedule):
     Give `total_steps`, and the run ends in a trough and stays there. Or give `warmup_steps`
     with `half_period_steps`, and the waves go on without end, as in the paper.
 
-    >>> round(float(WarmupCosine(total_steps=1000)(999)), 6)
-    0.0001
+    Examples:
+        >>> round(float(WarmupCosine(total_steps=1000)(999)), 6)
+        0.0001
 
     Args:
         learning_rate: The rate in a trough.

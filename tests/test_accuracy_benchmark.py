@@ -1,6 +1,5 @@
 """The time-to-accuracy study: its peers, its search and its arithmetic. No test reads a clock."""
 
-import math
 import shutil
 import subprocess
 import sys
@@ -9,31 +8,18 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+
+from benchmarks.accuracy import contenders, outcome, report, soap, study, tabular, text
+from keras_lrr.experiments.config import registry
+from keras_lrr.experiments.storage.records import Record
 
 ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT))
 on_torch = pytest.mark.backend("torch")
-if not hasattr(keras.optimizers, "ScheduleFreeAdamW"):
-    pytest.skip("the peers need a newer Keras", allow_module_level=True)
-
-from benchmarks.accuracy import (  # noqa: E402
-    contenders,
-    outcome,
-    records,
-    report,
-    search,
-    soap,
-    tabular,
-    text,
-)
-
 PAGE = "time-to-accuracy.md"
 # The study forks, so it needs a process in which the backend has not run.
 SMALL_STUDY = """
 import sys, keras, numpy as np
-from benchmarks.accuracy import __main__, tuning, workloads
+from benchmarks.accuracy import __main__, race, workloads
 
 x = np.random.default_rng(0).standard_normal((64, 4), "float32")
 pair = x, (x[:, 0] > 0).astype("int32")
@@ -41,13 +27,12 @@ workloads.WORKLOADS["tiny"] = workloads.Workload(
     "Tiny",
     lambda: keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]),
     lambda _: workloads.Splits(pair, pair, pair),
-    batch_size=16, steps=16, metric="loss", start=(0.01, 1),
+    batch_size=16, steps=16, metric="loss",
 )
-tuning.TRIALS = 2
+race.EPOCHS = 4
 __main__.main()
-first = open(sys.argv[-1]).read()
+race.run = None
 __main__.main()
-assert first == open(sys.argv[-1]).read()
 """
 
 
@@ -59,43 +44,25 @@ def docs(tmp_path):
 
 @on_torch
 def test_the_published_tables_come_from_the_records(docs):
-    report.write(records.FILE, docs)
+    report.write(study.RECORDS, docs)
     assert (docs / PAGE).read_text("utf-8") == (ROOT / "docs" / PAGE).read_text("utf-8")
 
 
 @on_torch
 @pytest.mark.skipif(sys.platform != "linux", reason="the study needs Linux")
 def test_a_small_study_runs_and_is_not_run_twice(docs):
-    file = docs / "records.jsonl"
-    arguments = ["--workloads", "tiny", "--seeds", "1", "--docs", docs, "--records", file]
-    subprocess.run([sys.executable, "-c", SMALL_STUDY, *arguments], cwd=ROOT, check=True)
-    assert (docs / PAGE).read_text("utf-8").count("\n| Tiny ") == 4
-    assert not any("test" in run or "curve" in run for run in records.find(file, stage="tune"))
-    curves = {run["contender"]: run["curve"] for run in records.find(file, stage="time")}
-    assert curves.keys() == contenders.CONTENDERS.keys()
-    for name, curve in curves.items():
-        steps, seconds, validation, test = zip(*curve, strict=True)
-        assert list(steps) == sorted(set(steps)) and list(seconds) == sorted(seconds)
-        assert steps[-1] == 16 or (
-            name in contenders.PEERS and seconds[-1] >= curves["adamw"][-1][1]
-        )
-        assert validation[-1] == test[-1] > 0
-    assert curves["auto-shampoo"][-1][2] < curves["adamw"][-1][2]
-
-
-@settings(derandomize=True)
-@given(st.integers(-3, 3), st.integers(-2, 2), st.integers(1, 12))
-@on_torch
-def test_the_search_keeps_its_budget_and_finds_a_bowls_bottom(a, b, budget):
-    def score(point):
-        tried.append(-((math.log(point["x"], 2) - a) ** 2) - (math.log(point["y"], 2) - b) ** 2)
-        return tried[-1]
-
-    tried = []
-    best = search.maximise(score, {"x": 1.0, "y": 1.0}, {"x": 2.0, "y": 2.0}, budget)
-    assert len(tried) == budget
-    assert max(tried) == score(best)
-    assert budget < 10 or best == {"x": 2.0**a, "y": 2.0**b}
+    arguments = ["--workloads", "tiny", "--seeds", "1", "--docs", docs, "--records", docs / "all"]
+    command = [sys.executable, "-c", SMALL_STUDY, *arguments, "--stages", "time"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert (docs / PAGE).read_text("utf-8").count("\n| Tiny ") == 2
+    [setup] = (docs / "all").iterdir()
+    assert len({run.recipe.peak_rate for run in study.stored(setup / "tune" / "tiny")}) > 5
+    each = outcome.Outcome("tiny", study.stored(setup / "time" / "tiny"))
+    assert {run.label for run in each.runs} == set(contenders.ALL)
+    for run in each.runs:
+        assert len(run.history) == 4 or run.label in contenders.PEERS
+        assert run.history[-1]["validation"] == run.history[-1]["test"] > 0
+    assert each.finals("AutoShampoo()", "test") < each.finals("AdamW()", "test")
 
 
 @on_torch
@@ -106,22 +73,28 @@ def test_the_time_to_a_goal_lies_between_two_checkpoints():
 
 @on_torch
 def test_shares_use_the_seeds_that_both_ran_and_mark_a_miss():
-    def run(name, seed, *points):
-        curve = [[i + 1, at, loss, loss + 1] for i, (at, loss) in enumerate(points)]
-        return {"contender": name, "seed": seed, "curve": curve}
+    def run(label, seed, *points):
+        history = [{"seconds": at, "validation": x, "test": x + 1} for at, x in points]
+        recipe, fixed = registry.default_recipe("sgd", seed=seed), {"study": "", "backend": ""}
+        return Record(
+            cell=label,
+            label=label,
+            recipe=recipe,
+            dataset={},
+            maximise=False,
+            history=history,
+            **fixed,
+        )
 
-    runs = [run("auto-shampoo", 1, (1, 5), (4, 3)), run("auto-shampoo", 2, (1, 7), (4, 5))]
-    runs += [run("adamw", seed, (10, 5)) for seed in (1, 2)]
-    runs += [run("soap", 1, (4, 4)), run("muon", 1, (16, 2))]
+    runs = [run("AutoShampoo()", 1, (1, 5), (3, 3)), run("AutoShampoo()", 2, (1, 7), (3, 5))]
+    runs += [run("AdamW()", seed, (10, 5)) for seed in (1, 2)]
+    runs += [run("SOAP()", 1, (4, 4)), run("Muon()", 1, (16, 2))]
     each = outcome.Outcome("transformer", runs)
-    assert [str(each.share(name)) for name in ("adamw", "soap", "muon")] == [
-        "0.20",
-        "0.50",
-        "> 0.25",
-    ]
-    assert each.share("adamw", "test") == each.share("adamw")
-    assert each.hardest_peer() == "muon"
-    assert str(outcome.mean_share([each.share("soap"), each.share("muon")])) == "> 0.35"
+    shares = [each.share(label) for label in ("AdamW()", "SOAP()", "Muon()")]
+    assert list(map(str, shares)) == ["0.20", "0.50", "> 0.25"]
+    assert each.share("AdamW()", "test") == shares[0]
+    assert each.hardest_peer() == "Muon()"
+    assert str(outcome.mean_share(shares[1:])) == "> 0.35"
 
 
 @on_torch

@@ -1,12 +1,13 @@
 """Every snippet of the README and the manual runs, and every link leads somewhere."""
 
+import importlib.util
 import inspect
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 import tomllib
+import zipfile
 from pathlib import Path
 
 import keras
@@ -15,7 +16,7 @@ import pytest
 from PIL import Image
 
 import keras_lrr
-from keras_lrr import cli, experiments, models
+from keras_lrr import cli, data, experiments, models
 from keras_lrr.experiments.reporting import plots
 
 ROOT = Path(__file__).parents[1]
@@ -30,19 +31,31 @@ def snippets(page, language):
 def with_python():
     """Each page on one backend: the default for the README and for TensorFlow's own code."""
     for page in filter(lambda page: snippets(page, "python"), PAGES):
-        default = page == "README.md" or "tensorflow" in snippets(page, "python")
-        yield pytest.param(page, marks=pytest.mark.backend("tensorflow" if default else "torch"))
+        code = snippets(page, "python")
+        backend = "tensorflow" if page == "README.md" or "tensorflow" in code else "torch"
+        marks = [pytest.mark.backend(backend), *[pytest.mark.hub] * ("keras_hub" in code)]
+        yield pytest.param(page, marks=marks)
 
 
 @pytest.mark.parametrize("page", list(with_python()))
-def test_python(page, tmp_path, monkeypatch):
+def test_python(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    keras.utils.set_random_seed(0)
+    if page == "results-folder.md":
+        request.getfixturevalue("users_files")
+        assert cli.main(shlex.split(snippets(page, "sh"))[1:]) == 0
+        shutil.copy("photos/1/1.png", "new.png")
     scope = {}
     exec(snippets(page, "python"), scope)
+    assert scope.get("name", "1") == "1"
     if "history" in scope:
         assert scope["history"].history["val_accuracy"][-1] > 0.85
     if "table" in scope:
         assert scope["table"] and not any(row["diverged"] for row in scope["table"])
+    if page == "recipes.md":
+        assert b"keras_lrr" not in zipfile.ZipFile("serving.keras").read("config.json")
+        served = scope["tf"].saved_model.load("serving").serve(scope["x"])
+        np.testing.assert_allclose(served, scope["model"](scope["x"]), atol=1e-5)
     assert any(isinstance(value, keras.Model | list | np.ndarray) for value in scope.values())
 
 
@@ -86,10 +99,8 @@ def test_commands(page, users_files, tmp_path):
             # It needs an older Keras, on which test_keras_cv.py runs it.
             assert words == ["examples/keras_cv_backbone.py"]
         elif program == "python":
-            # With no stages, it reads its arguments and its records and makes no run.
-            shutil.copytree(ROOT / "docs", tmp_path / "docs", dirs_exist_ok=True)
-            command = [sys.executable, *words, "--stages", "--docs", tmp_path / "docs"]
-            subprocess.run(command, cwd=ROOT, check=True)
+            # The benchmarks have tests of their own.
+            assert importlib.util.find_spec(words[1])
         else:
             assert program == "export"
 
@@ -108,12 +119,12 @@ def test_links(page):
 
 @pytest.mark.backend("torch")
 def test_the_reference_has_every_public_name_with_its_arguments():
-    text = " ".join(TEXTS["api.md"].split())
-    public = [getattr(keras_lrr, name) for name in keras_lrr.__all__ if name != "Shampoo"]
-    for thing in [*public, experiments.compare, keras_lrr.ShampooW.summary]:
-        listed = re.search(rf"`(?:\w+\.)?{thing.__name__}\((.*?)\)`", text)[1]
-        shown = inspect.signature(eval(f"lambda {listed}: None")).parameters
-        real = inspect.signature(thing).parameters
-        assert {name: p.default for name, p in shown.items()} == {
-            name: p.default for name, p in real.items() if name not in ("self", "kwargs")
-        }
+    listed = set(re.findall(r"^::: (.*)", TEXTS["api.md"], re.M))
+    for module in (keras_lrr, experiments, data, models):
+        for name in (name for name in module.__all__ if not name.isupper()):
+            assert f"{module.__name__}.{name}" in listed
+            # Users get these objects, and never make them.
+            if name not in ("DataError", "Dataset", "Split"):
+                thing = getattr(module, name)
+                documented = re.findall(r"^    \**(\w+): ", inspect.getdoc(thing), re.M)
+                assert set(inspect.signature(thing).parameters) <= set(documented), name

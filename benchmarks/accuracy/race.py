@@ -1,8 +1,8 @@
 """Contenders that train side by side in time, with only one of them running at any moment.
 
-Each is a call of `compare` in a process of its own, so that it pays for all its own compiling. After
-every epoch it stops, and the turn goes to whichever has had the fewest seconds. A slow spell of the
-machine therefore falls on all of them alike.
+Each is a call of `compare` in a process of its own, so that it pays for all its own compiling.
+After every epoch it stops, and the turn goes to whichever has had the fewest seconds. A change in
+the machine's speed therefore affects all of them alike.
 """
 
 import functools

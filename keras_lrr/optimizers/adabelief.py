@@ -19,8 +19,9 @@ class AdaBelief(MomentOptimizer):
 
     It equals `optax.adabelief` with `eps` and `eps_root` both set to epsilon.
 
-    >>> AdaBelief(weight_decay=0.01).get_config()["epsilon"]
-    1e-16
+    Examples:
+        >>> AdaBelief(weight_decay=0.01).get_config()["epsilon"]
+        1e-16
 
     Args:
         learning_rate: α: a number, a schedule or a callable.
@@ -29,7 +30,8 @@ class AdaBelief(MomentOptimizer):
         epsilon: Added to s and to the denominator.
         **kwargs: Keras's base arguments, such as the decoupled `weight_decay`.
 
-    Reference: Zhuang et al., "AdaBelief Optimizer", 2020.
+    References:
+        Zhuang et al., "AdaBelief Optimizer", 2020.
     """
 
     def __init__(

@@ -47,10 +47,11 @@ class AdaGradW(Rescheduled):
 
     It keeps one word of state a weight, half of AdamW's. Give it a schedule, as you would AdamW.
 
-    >>> w = keras.Variable([1.0, 1.0])
-    >>> AdaGradW(0.5, weight_decay=0).apply([keras.ops.array([4.0, -4.0])], [w])
-    >>> [round(float(x), 4) for x in w.numpy()]
-    [0.5, 1.5]
+    Examples:
+        >>> w = keras.Variable([1.0, 1.0])
+        >>> AdaGradW(0.5, weight_decay=0).apply([keras.ops.array([4.0, -4.0])], [w])
+        >>> [round(float(x), 4) for x in w.numpy()]
+        [0.5, 1.5]
 
     Args:
         learning_rate: α: a number, a schedule or a callable.
@@ -60,7 +61,8 @@ class AdaGradW(Rescheduled):
         decoupled: False adds λ·w to the gradient instead, after any clipping.
         **kwargs: Keras's base arguments, such as `clipnorm` and `use_ema`.
 
-    Reference: "Learning Rate Re-scheduling for AdaGrad", ICLR 2024 submission.
+    References:
+        "Learning Rate Re-scheduling for AdaGrad", ICLR 2024 submission.
     """
 
     _arguments: ClassVar[dict[str, Check]] = {"epsilon": _checks.epsilon, **Rescheduled._arguments}

@@ -97,10 +97,11 @@ class AutoShampoo(MatrixOptimizer):
     of α·ρ·U, and both ρ and ℓ fade with t, which takes the place of a schedule. The L2 penalty
     μ is in proportion to λ. For a vector, U is a multiple of g/√v, with a v for each element.
 
-    >>> w = keras.Variable([1.0, 1.0])
-    >>> AutoShampoo().apply([keras.ops.array([4.0, -4.0])], [w])
-    >>> [round(float(x), 4) for x in w.numpy()]
-    [0.9998, 1.0002]
+    Examples:
+        >>> w = keras.Variable([1.0, 1.0])
+        >>> AutoShampoo().apply([keras.ops.array([4.0, -4.0])], [w])
+        >>> [round(float(x), 4) for x in w.numpy()]
+        [0.9998, 1.0002]
 
     Args:
         learning_rate: α: a number, a schedule or a callable. It means about what it does in
@@ -109,9 +110,11 @@ class AutoShampoo(MatrixOptimizer):
             scale, so do not carry a value over. None or 0 turns the penalty off.
         **kwargs: Keras's base arguments, such as `clipnorm` and `use_ema`.
 
-    References: this is the project's own combination of factors estimated by KL minimisation
-    (Lin et al., arXiv 2509.03378), gradients taken near a running average (Defazio et al., "The
-    Road Less Scheduled", 2024), and steps whose size is set by the layer's shape, as in Muon.
+    References:
+        This is the project's own combination of factors estimated by KL minimisation
+        (Lin et al., arXiv 2509.03378), gradients taken near a running average (Defazio et al.,
+        "The Road Less Scheduled", 2024), and steps whose size is set by the layer's shape, as in
+        Muon.
     """
 
     _batch_weights = 2**23

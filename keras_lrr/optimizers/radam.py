@@ -31,8 +31,9 @@ class RAdam(MomentOptimizer):
 
     It equals `torch.optim.RAdam`.
 
-    >>> RAdam(weight_decay=0.01).get_config()["epsilon"]
-    1e-08
+    Examples:
+        >>> RAdam(weight_decay=0.01).get_config()["epsilon"]
+        1e-08
 
     Args:
         learning_rate: α: a number, a schedule or a callable.
@@ -41,7 +42,8 @@ class RAdam(MomentOptimizer):
         epsilon: Added to the denominator.
         **kwargs: Keras's base arguments, such as the decoupled `weight_decay`.
 
-    Reference: Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", 2020.
+    References:
+        Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", 2020.
     """
 
     def __init__(

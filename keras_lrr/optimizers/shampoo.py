@@ -42,11 +42,12 @@ class ShampooW(Rescheduled, MatrixOptimizer):
 
     Vectors and scalars follow `AdaGradW`. Start from ten times AdamW's rate, with a schedule.
 
-    >>> w = keras.Variable([[1.0, 0.0], [0.0, 1.0]])
-    >>> gradient = keras.ops.array([[30.0, 0.0], [0.0, 2.0]])
-    >>> ShampooW(0.5, weight_decay=0).apply([gradient], [w])
-    >>> [round(float(x), 2) for x in w.numpy().diagonal()]
-    [0.5, 0.5]
+    Examples:
+        >>> w = keras.Variable([[1.0, 0.0], [0.0, 1.0]])
+        >>> gradient = keras.ops.array([[30.0, 0.0], [0.0, 2.0]])
+        >>> ShampooW(0.5, weight_decay=0).apply([gradient], [w])
+        >>> [round(float(x), 2) for x in w.numpy().diagonal()]
+        [0.5, 0.5]
 
     Args:
         learning_rate: α: a number, a schedule or a callable.
@@ -74,7 +75,8 @@ class ShampooW(Rescheduled, MatrixOptimizer):
         bounded_updates: Once built, a variable that counts the updates, one for each matrix and
             step, that `max_update_ratio` scaled down.
 
-    Reference: "Learning Rate Re-scheduling for AdaGrad", ICLR 2024 submission.
+    References:
+        "Learning Rate Re-scheduling for AdaGrad", ICLR 2024 submission.
     """
 
     _batch_weights = 2**21
@@ -260,7 +262,20 @@ class ShampooW(Rescheduled, MatrixOptimizer):
 
 @keras.saving.register_keras_serializable(package="keras_lrr")
 class Shampoo(ShampooW):
-    """`ShampooW` with `reschedule` and `decoupled` off by default: the paper's baseline."""
+    """`ShampooW` with `reschedule` and `decoupled` off by default: the paper's baseline.
+
+    Args:
+        learning_rate: α: a number, a schedule or a callable.
+        weight_decay: λ, which by default is added to the gradient as an L2 penalty.
+        epsilon: As in `ShampooW`.
+        statistics_interval: As in `ShampooW`.
+        root_interval: As in `ShampooW`.
+        block_size: As in `ShampooW`.
+        max_update_ratio: As in `ShampooW`.
+        reschedule: True multiplies the step by √t.
+        decoupled: True adds λ·W to the step instead of to the gradient.
+        **kwargs: The other arguments of `ShampooW`, and Keras's base arguments.
+    """
 
     def __init__(
         self,

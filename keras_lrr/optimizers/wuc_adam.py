@@ -20,9 +20,10 @@ class WuCAdam(MomentOptimizer):
     differs when gradients are small. Pass `total_steps`, or `warmup_steps` with
     `half_period_steps`. It owns its schedule, `optimizer.schedule`, so its rate cannot be set.
 
-    >>> optimizer = WuCAdam(total_steps=2000)
-    >>> round(float(optimizer.learning_rate), 6)
-    0.0001
+    Examples:
+        >>> optimizer = WuCAdam(total_steps=2000)
+        >>> round(float(optimizer.learning_rate), 6)
+        0.0001
 
     Args:
         learning_rate: The rate in a trough of the schedule.
@@ -37,7 +38,8 @@ class WuCAdam(MomentOptimizer):
         epsilon: Added to the denominator.
         **kwargs: Keras's base arguments, such as `weight_decay` and `clipnorm`.
 
-    Reference: Mathematical Biosciences and Engineering, 2024, doi 10.3934/mbe.2024054.
+    References:
+        Mathematical Biosciences and Engineering, 2024, doi 10.3934/mbe.2024054.
     """
 
     def __init__(

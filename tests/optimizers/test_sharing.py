@@ -97,7 +97,7 @@ def test_model_parallel_shards_the_state(name, shards):
 
     mesh = keras.distribution.DeviceMesh((1, shards), ["batch", "model"], jax.devices()[:shards])
     layouts = keras.distribution.LayoutMap(mesh)
-    layouts["/kernel$"] = (None, "model")
+    layouts[".*/kernel"] = (None, "model")
     with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
         model = trained()
     state = [variable.value for variable in model.optimizer.variables]

@@ -204,10 +204,6 @@ class Backend:
         """Return whether the step is becoming part of a function that the caller compiles."""
         return False
 
-    def can_read_variables(self) -> bool:
-        """Return False in the graph that TensorFlow builds for a SavedModel."""
-        return True
-
     def check_distribution(self) -> None:
         """Raise if the step would be wrong under the way in which training is distributed."""
 

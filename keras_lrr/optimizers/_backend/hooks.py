@@ -17,6 +17,7 @@ Variable = Any
 PRIVATE = {
     "xla_context": "tensorflow:__internal__.get_enclosing_xla_context",
     "merge_call": "tensorflow:__internal__.distribute.interim.maybe_merge_call",
+    "exporting": "tensorflow.python.saved_model.save_context:in_save_context",
     "xla_dot": "tensorflow.compiler.tf2xla.python.xla:dot_general",
     "xla_slice": "tensorflow.compiler.tf2xla.python.xla:dynamic_slice",
     "xla_messages": "tensorflow.compiler.xla.xla_data_pb2",

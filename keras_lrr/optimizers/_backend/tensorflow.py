@@ -202,9 +202,6 @@ class Backend(base.Backend):
     def is_tracing(self, gradients: list[Any]) -> bool:
         return not tf.executing_eagerly()
 
-    def can_read_variables(self) -> bool:
-        return bool(tf.executing_eagerly() or tf.inside_function())
-
     def check_distribution(self) -> None:
         strategy, kinds = tf.distribute.get_strategy(), tf.distribute
         mirrors = kinds.MirroredStrategy | kinds.MultiWorkerMirroredStrategy

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_lrr.optimizers._backend import Tensor, backend, hooks
+from keras_lrr.optimizers._backend import Tensor, hooks
 from keras_lrr.optimizers._core.settings import ConfiguredOptimizer
 
 #: A count of updates that stands for `iterations`, which served every variable in format 1.
@@ -109,8 +109,8 @@ class SavedOptimizer(ConfiguredOptimizer):
     # A `tf.train.Checkpoint` may be restored before the optimizer is built.
 
     def _checkpoint_values(self) -> dict[str, Tensor]:
-        # A SavedModel has them as variables, and asks for the values in a graph that has none.
-        added = self._added.variables if backend.can_read_variables() else []
+        # A SavedModel has them as variables of their own.
+        added = [] if hooks.private("exporting")() else self._added.variables
         parts = [ops.cast(ops.ravel(variable), "float64") for variable in added]
         joined = ops.concatenate(parts) if parts else ops.zeros((0,), "float64")
         return {_MEANING: ops.convert_to_tensor(self._meaning()), "added": joined}
@@ -120,7 +120,7 @@ class SavedOptimizer(ConfiguredOptimizer):
         self._once_built(lambda: self._assign_added(None))
 
     def _restore_values(self, values: dict[str, Tensor]) -> None:
-        if not backend.can_read_variables():
+        if hooks.private("exporting")():
             return
         if hasattr(values[_MEANING], "numpy") and len(values["added"]):
             self._check_meaning(values[_MEANING].numpy().decode())
