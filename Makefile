@@ -58,5 +58,6 @@ $(OLDEST): $(VENV)/dev.installed
 	touch $@
 
 $(HUB): $(VENV)/dev.installed
-	$(PIP) --no-deps --upgrade --target $@ keras==3.15.1 keras-hub==0.32.0 keras-cv regex
+	$(PIP) --no-deps --upgrade --target $@ keras==3.15.1 keras-hub==0.32.0 keras-cv regex \
+		sentencepiece tokenizers
 	touch $@

@@ -72,6 +72,7 @@ def users_files(tmp_path, monkeypatch):
     for name in ("draw", "draw_time", "draw_trials"):
         monkeypatch.setattr(plots, name, lambda *_: None)
     x, y = np.random.default_rng(0).integers(0, 256, (40, 8, 8, 3), "uint8"), np.arange(40) % 2
+    x[y == 0] //= 4
     for name in ("mnist", "cifar100"):
         np.savez(name, x_train=x, y_train=y, x_test=x, y_test=y)
     for i, image in enumerate(x):

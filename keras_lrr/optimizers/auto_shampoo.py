@@ -196,7 +196,7 @@ class AutoShampoo(MatrixOptimizer):
                 run_batch(step, batch, functools.partial(self._update_batch, *arguments), state)
 
     def _advance(self, step: Step, group: _Matrices, gradients: list[Tensor]) -> Tensor:
-        """Count the update, and return the scalars that `_update_batch` needs, a row a matrix."""
+        """Update v and u, and return the scalars that `_update_batch` needs, a row a matrix."""
         state, constant = step.state, functools.partial(backend.constant, dtype=group.dtype)
         given = step.given(group.positions)
         t = backend.cast(backend.take(step.updates(), group.positions), group.dtype)

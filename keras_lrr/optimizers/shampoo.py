@@ -54,7 +54,7 @@ class ShampooW(Rescheduled, MatrixOptimizer):
         weight_decay: λ: a number, a variable, a schedule or None.
         epsilon: The factors' starting diagonal, and the floor of their eigenvalues. A number is
             absolute, as the paper's 1e-4 is. None takes 1e-4 of each factor's mean eigenvalue,
-            so that the scale of the loss changes nothing.
+            or 3e-2 with `squared`, so that the scale of the loss changes nothing.
         statistics_interval: Statistics steps are its multiples and all steps before it.
         root_interval: Root steps are its multiples and the powers of two below it.
         block_size: A longer side keeps only diagonal blocks of its factor, and a side beyond

@@ -38,7 +38,7 @@ def small(tmp_path, monkeypatch):
     return ["--data", write_images(tmp_path / "images.npz"), "--batch-size", 32, "--epochs", 2]
 
 
-@pytest.mark.backend("torch")
+@pytest.mark.backend("jax")
 def test_the_demo_reaches_95_percent_and_can_be_run_again(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert run("compare") == 0

@@ -14,7 +14,7 @@ from keras_lrr.experiments.config import optimizers, papers
 from keras_lrr.experiments.reporting import plots
 from keras_lrr.experiments.storage import records
 
-pytestmark = pytest.mark.backend("torch")
+pytestmark = pytest.mark.backend("jax")
 
 
 def cell(experiment, name):

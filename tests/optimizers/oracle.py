@@ -66,7 +66,8 @@ class Shampoo(AdaGrad):
         if (t < c["root_interval"] and math.log2(t).is_integer()) or t % c["root_interval"] == 0:
             power = -0.5 if c["squared"] else -0.25
             for side, factors in enumerate(self.factors):
-                added = 0 if c["epsilon"] else 1e-4 * sum(map(np.trace, factors)) / g.shape[side]
+                share = 0 if c["epsilon"] else 3e-2 if c["squared"] else 1e-4
+                added = share * sum(map(np.trace, factors)) / g.shape[side]
                 self.roots[side] = [
                     inverse_root(f + added * np.eye(len(f)), c["epsilon"] or added, power)
                     for f in factors

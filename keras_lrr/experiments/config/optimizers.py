@@ -100,10 +100,13 @@ def apply_decay(recipe: Recipe, optimizer: Any, model: keras.Model) -> None:
 def peak_rate(optimizer: keras.Optimizer) -> float:
     """Return the rate of a user's optimizer, or the highest that its schedule names."""
     rate = hooks.rate_of(optimizer)
-    if isinstance(rate, keras.Variable):
+    if isinstance(rate, keras.Variable) and rate.numpy():
         return float(f"{float(rate.numpy()):.6g}")
     if not (rates := [getattr(rate, name) for name in _RATES if getattr(rate, name, None)]):
-        raise ExperimentError(f"Cannot tell which rate of {type(rate).__name__} to tune.")
+        raise ExperimentError(
+            f"Cannot tell which rate of {type(optimizer).__name__} to tune. Give it a number above 0 "
+            "or one of Keras's or our schedules, and leave any wrapper to `compile`."
+        )
     return max(rates)
 
 

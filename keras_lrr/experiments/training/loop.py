@@ -70,10 +70,12 @@ class Trainer:
 
 def warm_up() -> None:
     """Start the backend, so that the first of several timed runs does not pay for that."""
+    if keras.distribution.distribution():
+        return  # Its batch would have to suit the user's devices.
     inputs = keras.Input((1,))
     model = keras.Model(inputs, keras.layers.Dense(1, kernel_initializer="zeros")(inputs))
-    model.compile("sgd", "mse", jit_compile=keras.backend.backend() != "torch")
-    model.train_on_batch(np.ones((12, 1)), np.ones((12, 1)))
+    model.compile("sgd", "mse")
+    model.fit(np.ones((8, 1)), np.ones((8, 1)), verbose=0)
 
 
 @contextlib.contextmanager

@@ -109,8 +109,10 @@ class SavedOptimizer(ConfiguredOptimizer):
     # A `tf.train.Checkpoint` may be restored before the optimizer is built.
 
     def _checkpoint_values(self) -> dict[str, Tensor]:
-        # A SavedModel has them as variables of their own.
-        added = [] if hooks.private("exporting")() else self._added.variables
+        added = self._added.variables
+        if hooks.private("exporting")():
+            # A SavedModel has them as variables of their own, and needs only the shape here.
+            added = [ops.zeros(variable.shape) for variable in added]
         parts = [ops.cast(ops.ravel(variable), "float64") for variable in added]
         joined = ops.concatenate(parts) if parts else ops.zeros((0,), "float64")
         return {_MEANING: ops.convert_to_tensor(self._meaning()), "added": joined}

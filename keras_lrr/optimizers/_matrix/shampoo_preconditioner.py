@@ -19,8 +19,9 @@ from keras_lrr.optimizers._matrix.layout import Batch, Partition
 
 xp = backend.xp
 
-#: By default, epsilon is this fraction of a factor's mean eigenvalue.
-_RELATIVE_EPSILON = 1e-4
+#: By default, epsilon is this fraction of a factor's mean eigenvalue, without and with `squared`.
+#: Square roots magnify small eigenvalues far more than fourth roots do.
+_RELATIVE_EPSILON = {False: 1e-4, True: 3e-2}
 # A size of block up to the first, of which there are at most the second, is not worth compiling.
 _SMALL_SIZE, _FEW_BLOCKS = 128, 8
 
@@ -172,7 +173,10 @@ class ShampooPreconditioner:
 
     def _take_roots(self, state: State, factors: list[Factor], due: Tensor) -> None:
         # The factors hold an absolute epsilon already. A relative one is added here.
-        absolute, relative = self.epsilon(state), _RELATIVE_EPSILON * state[self._traces]
+        absolute, relative = (
+            self.epsilon(state),
+            _RELATIVE_EPSILON[self._squared] * state[self._traces],
+        )
         relative = xp.where(due & (absolute == 0), relative, xp.zeros_like(relative))
         absolute = absolute * backend.cast(due, self.dtype)
         refresh = functools.partial(roots.refresh, squared=self._squared)
