@@ -98,8 +98,8 @@ def main() -> None:
     rows = [
         {"Optimizer": label}
         | {
-            f"{point.epoch * args.steps // _EPOCHS} steps": f"{point.value:.3f} in {point.seconds:.0f} s"
-            for point in curve
+            f"{epoch * args.steps // _EPOCHS} steps": f"{loss:.3f} in {seconds:.0f} s"
+            for epoch, seconds, loss in curve
         }
         | {"Peak, MiB": f"{peak:.0f}"}
         for label, (curve, peak) in zip(labels, replies, strict=True)

@@ -234,6 +234,7 @@ class TestOnOneBackend:
             ("compare --seed 3", "unrecognized arguments: --seed 3"),
             ("compare --epochs 1" + "0" * 400, "epochs must be at most 1,000,000"),
             ("compare --image-size 100000", "from 1 to 4096"),
+            ("train --model resnet18 --image-size 1024", "GiB is free. Lower --image-size"),
             ("compare --seeds 99999999999", "at most 1000"),
             ("tune --trials 5000", "trials must be at most 1025"),
             ("train --optimizer wuc-adam --learning-rate 1e-5", "--max-learning-rate"),

@@ -141,7 +141,7 @@ def test_the_guides_rate_falls_with_the_models_size(weights, rate):
 
 
 def test_a_named_model_is_sized_for_its_data():
-    assert network.find("resnet18", data.load("digits")).weights == 11_172_810
+    assert network.find("resnet18", data.load("digits")).size[0] == 11_172_810
 
 
 @pytest.mark.parametrize(

@@ -35,3 +35,11 @@ def test_a_history_that_is_cut_short_anywhere_is_named(tmp_path):
         (run / "history.csv").write_bytes(whole[:length])
         with pytest.raises(ExperimentError, match=r"history\.csv"):
             records.read(run)
+
+
+def test_a_column_of_notes_and_a_retyped_header_change_nothing(tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    header, *rows = (run / "history.csv").read_text("utf-8").splitlines()
+    lines = [header.title().replace(",", ", ") + ",Notes", *(f"{row},checked" for row in rows), " "]
+    (run / "history.csv").write_text("\n".join(lines), "utf-8")
+    assert records.read(run) == records.read(RUN)

@@ -104,8 +104,8 @@ def peak_rate(optimizer: keras.Optimizer) -> float:
         return float(f"{float(rate.numpy()):.6g}")
     if not (rates := [getattr(rate, name) for name in _RATES if getattr(rate, name, None)]):
         raise ExperimentError(
-            f"Cannot tell which rate of {type(optimizer).__name__} to tune. Give it a number above 0 "
-            "or one of Keras's or our schedules, and leave any wrapper to `compile`."
+            f"Cannot tell which rate of {type(optimizer).__name__} to tune. Give it a number "
+            "above 0 or one of Keras's or our schedules, and no wrapper."
         )
     return max(rates)
 

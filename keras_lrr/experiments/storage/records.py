@@ -152,7 +152,7 @@ def read(folder: Path) -> Record:
     try:
         fields = json.loads(file.read_bytes())
         if (version := fields.pop("format")) not in (1, FORMAT):
-            raise ValueError(f"it has format {version}, and this release reads up to {FORMAT}")
+            raise ValueError(f"it has format {version!r}, and this release reads up to {FORMAT}")
         fields = _from_format_1(fields) if version == 1 else fields
         epochs = fields.pop("epochs_done")
         record, file = Record.from_dict(fields), folder / "history.csv"
@@ -178,13 +178,23 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _history(path: Path, epochs: int, columns: tuple[str, ...]) -> list[Epoch]:
     with path.open(newline="", encoding="utf-8-sig") as file:
-        reader = csv.DictReader(file)
-        if not set(reader.fieldnames or ()) >= set(columns):
-            raise ValueError(f"it must start with the line {','.join(columns)}")
-        rows = [row for row in reader if any(row.values())]
-    if len(rows) < epochs or any(None in row.values() for row in rows):
+        header, *rows = [row for row in csv.reader(file) if "".join(row).strip()] or [[]]
+    own = {name: name for name in (*HISTORY_COLUMNS, "training_seconds")}
+    names = [own.get(name.strip().lower(), name.strip()) for name in header]
+    if not set(names) >= set(columns):
+        raise ValueError(f"it must start with the line {','.join(columns)}, with commas")
+    if len(rows) < epochs or any(len(row) < len(names) for row in rows):
         raise ValueError(f"it is cut short, and the run has {epochs} epochs")
-    history = [{name: _number(text) for name, text in row.items() if name} for row in rows]
+    # Only a run from Python has other columns. In the command's, they are the user's notes.
+    kept = own if columns == HISTORY_COLUMNS else set(filter(None, names))
+    history = [
+        {
+            name: _number(text.strip())
+            for name, text in zip(names, row, strict=False)
+            if name in kept
+        }
+        for row in rows
+    ]
     if [row["epoch"] for row in history] != list(range(1, len(rows) + 1)):
         raise ValueError("its epochs are not 1, 2, 3 and so on")
     return [row | {"epoch": number} for number, row in enumerate(history, 1)]

@@ -54,8 +54,11 @@ class ImageTask(Task):
             raise ExperimentError(
                 f"{model.name} was saved in {model.precision}, which --precision cannot change."
             )
-        # Weights, gradients, state and a checkpoint's copy, and the batches that wait their turn.
-        needed = 4 * (6 * model.weights + 4 * batch_size * math.prod(dataset.input_shape))
+        # The weights have gradients, state and a checkpoint's copy, and batches wait their turn.
+        # About half of the layers' outputs are kept for the gradient, on a GPU in its own memory.
+        weights, outputs = model.size
+        example = 4 * math.prod(dataset.input_shape) + outputs // 2 * (not self.devices.accelerated)
+        needed = 4 * (6 * weights + batch_size * example)
         memory.require(needed, f"Training {model.name}", "Lower --image-size or --batch-size.")
         usual = "mixed_bfloat16" if self.devices.has_bfloat16 else "float32"
         held_out = len(dataset.validation or ())
@@ -84,7 +87,7 @@ class ImageTask(Task):
             preprocessing=preprocessing.describe(dataset),
             outputs="logits" if model.logits else "probabilities",
         )
-        self.optimizer(record := self._checked(record, model.weights))
+        self.optimizer(record := self._checked(record, weights))
         dataset.train.batches(batch_size, seed=recipe.seed, augmentation=recipe.augmentation)
         return record
 

@@ -44,11 +44,11 @@ class Network:
             raise ExperimentError(str(error)) from None
 
     @functools.cached_property
-    def weights(self) -> int:
-        """How many it trains."""
-        # In this scope, Keras neither allocates nor initialises them.
+    def size(self) -> tuple[int, int]:
+        """The weights that it trains, and the values that its layers give for one example."""
+        # In this scope, Keras neither allocates nor initialises the weights.
         with keras.StatelessScope(initialize_variables=False):
-            return count_weights(self.build())
+            return _size(self.build())
 
     def objective(self) -> dict[str, Any]:
         """The loss and the metrics, as arguments of `compile`."""
@@ -75,8 +75,8 @@ class _File(Network):
             self.fingerprint = hashlib.file_digest(file, "sha256").hexdigest()[:16]
         model = self.build()
         layers = [part for part in _parts(model) if isinstance(part, keras.Layer)]
-        self.weights = count_weights(model)
-        if not self.weights:
+        self.size = _size(model)
+        if not self.size[0]:
             raise ExperimentError(
                 f"{self.name} has no trainable weights. Build or unfreeze it before saving."
             )
@@ -179,6 +179,12 @@ class _File(Network):
                 f"{self.name} ends in a sigmoid, which does not choose among classes. "
                 "End it in a softmax or in no activation."
             )
+
+
+def _size(model: keras.Model) -> tuple[int, int]:
+    outputs = keras.tree.flatten([getattr(part, "output", None) for part in _parts(model)])
+    shapes = (output.shape[1:] for output in outputs if output is not None)
+    return count_weights(model), sum(math.prod(side or 1 for side in shape) for shape in shapes)
 
 
 def _parts(layer: Any) -> list[Any]:

@@ -21,6 +21,8 @@ Tensor = Any
 Variable = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+#: A value that no count of steps ever has, though XLA cannot know that.
+NEVER = -(2**30)
 # Fewer offsets than this are not worth hiding.
 _FEW = 4
 
@@ -87,7 +89,10 @@ class State:
     def sequentially(
         self, action: Callable[[], None], writes: list[Variable], count: Tensor
     ) -> None:
-        """Run `action` so that the next one can reuse its temporary memory. `count` is not -1."""
+        """Run `action` so that the next one can reuse its temporary memory.
+
+        `count` is any count of steps.
+        """
         action()
 
     def once_for_all(self, action: Callable[[], None]) -> None:

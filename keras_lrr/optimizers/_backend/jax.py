@@ -55,7 +55,7 @@ class State(base.State):
         # On a CPU, XLA keeps the temporaries of all independent work alive at once, in memory
         # that it maps afresh on every call. A loop that it cannot see through contains them.
         if backend.on_cpu() and sum(math.prod(v.shape) for v in writes) >= 2**16:
-            self.when(count != -1, action, writes)
+            self.when(count != base.NEVER, action, writes)
         else:
             action()
 
@@ -73,7 +73,7 @@ class State(base.State):
 
     def _hidden_zero(self) -> Tensor | None:
         batches = next(iter(self.values.values()))
-        return jax.lax.min(batches, 0 * batches).astype("int32") if backend.on_cpu() else None
+        return (batches == base.NEVER).astype("int32") if backend.on_cpu() else None
 
     def _slice(self, x: Tensor, start: Tensor, size: int) -> Tensor:
         if isinstance(start, int):

@@ -91,14 +91,16 @@ class State(base.State):
     def once_for_all(self, action: Callable[[], None]) -> None:
         # The first replica's step hands out the work and assigns to every copy. The others' steps
         # are traced later, so they wait for those assignments.
-        if self._replica == 0:
+        if _in_xla():
+            action()  # Compiled code cannot reach another device's variables.
+        elif self._replica == 0:
             self._writes_all = True
             action()
             self._writes_all = False
 
     def shared(self, function: Callable[..., Any], *batches: Tensor) -> Sequence[Tensor]:
         count, replicas = batches[0].shape[0], len(self._devices)
-        if replicas == 1:
+        if replicas == 1 or not self._writes_all:
             return function(*batches)
         shares = []
         for rows in filter(len, np.array_split(range(count), replicas)):
@@ -138,7 +140,7 @@ class State(base.State):
     def _hidden_zero(self) -> Tensor | None:
         if not (_in_xla() and backend.on_cpu()):
             return None
-        return tf.cast(tf.minimum(next(iter(self.copies.values())).value(), 0), tf.int32)
+        return tf.cast(next(iter(self.copies.values())).value() == base.NEVER, tf.int32)
 
     def _slice(self, x: Tensor, start: Tensor, size: int) -> Tensor:
         begin = [start] + [0] * (x.shape.rank - 1)

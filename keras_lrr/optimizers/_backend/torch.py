@@ -1,6 +1,7 @@
 """Torch: the step runs eagerly and in place."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -129,8 +130,6 @@ class State(base.State):
 
 
 class Backend(base.Backend):
-    #: Where the present step runs.
-    _device = torch.device("cpu")
     xp = torch
     scalars = np
     reshape = staticmethod(torch.reshape)
@@ -138,6 +137,11 @@ class Backend(base.Backend):
     rsqrt = staticmethod(operator.methodcaller("rsqrt"))
     at_least = staticmethod(torch.clamp_min)
     matmul = staticmethod(torch.matmul)
+
+    @functools.cached_property
+    def _device(self) -> torch.device:
+        """Where the present step runs. `run` sets it."""
+        return keras.ops.zeros(()).device
 
     def entry_point(self, function: Function) -> Function:
         return torch.compiler.disable(torch.no_grad()(function))

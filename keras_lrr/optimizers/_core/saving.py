@@ -53,7 +53,7 @@ class SavedOptimizer(ConfiguredOptimizer):
         keys = [str(i) for i in range(len(store.keys()) - (_MEANING in store))]
         shapes = [tuple(store[key].shape) for key in keys]
         if self._fits(shapes):
-            if _MEANING in store:
+            if self.built and _MEANING in store:
                 self._check_meaning(np.asarray(store[_MEANING], "uint8").tobytes().decode())
         elif not any(shapes[:_SCALER_VARIABLES]) and self._fits(shapes[_SCALER_VARIABLES:]):
             # Keras wraps us again only under the global policy, and else drops our state too.
