@@ -104,9 +104,9 @@ def stepper(optimizer, variables, mode="eager"):
 def float64_enabled():
     if BACKEND != "jax":
         return contextlib.nullcontext()
-    import jax
+    import jax.experimental
 
-    return jax.enable_x64()
+    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)()
 
 
 def variables_of(weights, dtype="float32"):

@@ -117,13 +117,14 @@ class Backend(base.Backend):
             variable.assign(value)
 
     def layout_for(self, shape: Sequence[int], weights: Sequence[Variable]) -> Any:
-        for layout in map(hooks.layout_of, weights):
-            if names := tuple(filter(None, keras.tree.flatten(getattr(layout, "axes", ())))):
-                mesh = layout.device_mesh
-                parts = math.prod(mesh.shape[mesh.axis_names.index(name)] for name in names)
+        for layout in filter(None, map(hooks.layout_of, weights)):
+            # Older versions of Keras hold JAX's sharding, and newer ones their own layout.
+            sharding = getattr(layout, "backend_layout", layout)
+            if names := tuple(filter(None, keras.tree.flatten(tuple(sharding.spec)))):
+                parts = math.prod(sharding.mesh.shape[name] for name in names)
                 for axis in (axis for axis, length in enumerate(shape) if length % parts == 0):
-                    axes = [names if i == axis else None for i in range(len(shape))]
-                    return keras.distribution.TensorLayout(axes, mesh)
+                    spec = jax.sharding.PartitionSpec(*[None] * axis, names)
+                    return jax.sharding.NamedSharding(sharding.mesh, spec)
         return None
 
     def is_tracing(self, gradients: list[Any]) -> bool:

@@ -125,8 +125,9 @@ class State(base.State):
         return self.rows(vectors, owners[:1])[0]
 
     def scatter(self, variables: list[Variable], flat: Tensor) -> None:
-        targets = [self._value_of(variable) for variable in variables]
-        hooks.private("foreach_copy_")(targets, hooks.private("unflatten")(flat, targets))
+        # Torch 2.6 cannot copy to an empty tensor of another shape.
+        if targets := [x for x in map(self._value_of, variables) if x.numel()]:
+            hooks.private("foreach_copy_")(targets, hooks.private("unflatten")(flat, targets))
 
 
 class Backend(base.Backend):
