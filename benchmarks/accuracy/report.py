@@ -112,8 +112,8 @@ def write(root: Path, docs: Path) -> None:
         figure.suptitle(f"Validation quality against training time, a line for each seed ({setup})")
         for number, each in enumerate(outcomes, 1):
             runs = [run for label in (ADAMW, OURS, TUNED) for run in each.of(label)]
-            plots.against_time(
-                axes := figure.add_subplot(rows, 3, number), runs, legend=number == 1
-            )
+            axes = figure.add_subplot(rows, 3, number)
+            # The transformer's curves leave room for the legend.
+            plots.against_time(axes, runs, legend=number == min(2, len(outcomes)))
             axes.set(title=each.task.title, ylabel=_METRICS[each.task.metric])
         plots.save(figure, docs / "time-to-accuracy.png")

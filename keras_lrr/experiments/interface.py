@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_lrr import _checks
 from keras_lrr.experiments import search
@@ -48,9 +49,10 @@ def compare(
         data: `(x, y)` or `(x, y, sample_weight)` as arrays, or lists or dictionaries of them. Or
             batches: a `tf.data.Dataset`, a `PyDataset` or a torch `DataLoader`.
         validation_data: In the same forms. By default, a fixed random fifth of the arrays.
-        optimizers: Names as on the command line, which get the tuning guide's settings. Or a
-            dictionary from labels to such names, or to functions from the run's total steps
-            to a new optimizer. The baseline is AdamW if it is among them, and else the first.
+        optimizers: Names, such as "AdamW" or "auto-shampoo", which get the tuning guide's
+            settings. Or a dictionary from labels to such names, or to functions from the run's
+            total steps to a new optimizer. The baseline is AdamW if it is among them, and else
+            the first.
         epochs: The length of each run. The schedules stretch to fit.
         batch_size: The batch size for arrays.
         steps_per_epoch: The length of an epoch, for batches that have none.
@@ -152,7 +154,7 @@ def _runner(study: str, task: ModelTask, out: Any, verbose: bool) -> Runner:
 
 
 def _seeds(seeds: Any) -> list[int]:
-    if isinstance(seeds, Sequence) and seeds:
+    if np.ndim(seeds) and len(seeds):
         return list(dict.fromkeys(_checks.whole("seeds", seed, minimum=0) for seed in seeds))
     return list(range(_checks.whole("seeds", seeds)))
 
@@ -160,12 +162,17 @@ def _seeds(seeds: Any) -> list[int]:
 def _recipes(task: ModelTask, optimizers: Any, epochs: int, batch_size: int) -> dict[str, Recipe]:
     """Return each optimizer's recipe by its cell, and tell the task the labels and functions."""
     given = [optimizers] if isinstance(optimizers, str) or callable(optimizers) else optimizers
+    if task.sets_rate and given is registry.COMPARED:
+        given = [name for name in given if name != "wuc-adam"]
     pairs = given.items() if isinstance(given, Mapping) else [(None, name) for name in given]
     common = {"data": "your data", "model": "your model", "batch_size": batch_size}
+    schedule = {"schedule": "constant"} if task.sets_rate else {}
     common["epochs"], recipes = _checks.whole("epochs", epochs), {}
     for label, choice in pairs:
         if isinstance(choice, str):
-            recipe = registry.default_recipe(choice, **common)
+            recipe = registry.default_recipe(choice := registry.named(choice), **common | schedule)
+            if task.sets_rate and choice == "wuc-adam":
+                raise ValueError("WuC-Adam owns its schedule, so a callback cannot set its rate.")
             label = str(registry.METHODS[choice].label if label is None else label)
         elif label is not None and callable(choice) and not isinstance(choice, type):
             recipe = Recipe(optimizer=CUSTOM, schedule="constant", learning_rate=None, **common)  # type: ignore[arg-type]

@@ -84,6 +84,12 @@ def test_a_stopped_comparison_goes_on_to_the_same_result(tmp_path):
     assert result(tmp_path) == (result()[0], [2, 3])
 
 
+@pytest.mark.backend("jax")
+def test_a_model_without_a_loss_is_refused():
+    with pytest.raises(ValueError, match="no loss"):
+        compare(build, (X, Y), optimizers="sgd", **QUICK)
+
+
 @pytest.mark.backend("tensorflow")
 def test_a_tf_dataset_of_unknown_length():
     import tensorflow as tf
@@ -99,6 +105,33 @@ def test_a_tf_dataset_of_unknown_length():
 
 @pytest.mark.backend("torch")
 class TestOnOneBackend:
+    def test_a_callback_takes_the_place_of_the_schedules(self):
+        halving = [keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)]
+        table = compare(build, (X, Y), loss="mse", callbacks=halving, **QUICK)
+        rates = {row["optimizer"]: row["curve"]["learning_rate"] for row in table}
+        assert rates["AdamW"] == pytest.approx([1e-2 / 2, 1e-2 / 4]) and len(rates) == 5
+        with pytest.raises(ValueError, match="WuC-Adam owns its schedule"):
+            compare(compiled, (X, Y), optimizers=["AdamW", "WuCAdam"], callbacks=halving)
+
+    def test_the_loss_of_an_output_named_score_is_better_when_lower(self):
+        def two_outputs():
+            x = keras.Input((4,))
+            return keras.Model(x, [keras.layers.Dense(1, name=name)(x) for name in ("score", "b")])
+
+        arguments = {"optimizers": "sgd", "loss": ["mse"] * 2, "monitor": "val_score_loss"}
+        [row] = compare(two_outputs, (X, [Y, Y]), **arguments, **QUICK)
+        first, second = row["curve"]["val_score_loss"]
+        assert second < first and row["best_epoch"] == 2
+
+    def test_a_sparse_matrix_equals_its_array(self, tmp_path):
+        from scipy import sparse
+
+        arguments = {"optimizers": "sgd", "seeds": np.arange(1), "loss": "mae", **QUICK}
+        [row] = compare(build, (sparse.coo_matrix(X), Y), out=tmp_path, **arguments)
+        assert row["val_loss"] == compare(build, (X, Y), **arguments)[0]["val_loss"]
+        with pytest.raises(ValueError, match="was run with data"):
+            compare(build, (sparse.coo_matrix(X / 2), Y), out=tmp_path, **arguments)
+
     def test_the_table_sums_up_the_seeds(self):
         table = compare(build, (X, Y), seeds=2, loss="mse", metrics=["mae"], **QUICK)
         printed = {row["Optimizer"]: row for row in table_rows(str(table))}

@@ -47,14 +47,16 @@ def build_schedule(recipe: Recipe, steps_per_epoch: int) -> Any:
     return kind(**arguments)
 
 
-def _arguments(recipe: Recipe, steps_per_epoch: int) -> dict[str, Any]:
+def _arguments(recipe: Recipe, steps_per_epoch: int, settable: bool = False) -> dict[str, Any]:
     method, (kind, schedule) = METHODS[recipe.optimizer], _schedule(recipe, steps_per_epoch)
     options = {name: value for name, value in recipe.options.items() if name not in schedule}
     if method.kind is keras_lrr.WuCAdam:
         if recipe.schedule != method.schedule:
             raise ValueError(f"it owns its schedule. Choose adam for {recipe.schedule}.")
         arguments = schedule
-    elif recipe.schedule == method.schedule == "constant" and not schedule["warmup_steps"]:
+    elif settable or (
+        recipe.schedule == method.schedule == "constant" and not schedule["warmup_steps"]
+    ):
         # A plain number, which callbacks such as ReduceLROnPlateau can change.
         arguments = {"learning_rate": recipe.learning_rate}
     else:
@@ -63,10 +65,13 @@ def _arguments(recipe: Recipe, steps_per_epoch: int) -> dict[str, Any]:
     return arguments | decay | method.arguments | options
 
 
-def build_optimizer(recipe: Recipe, steps_per_epoch: int) -> Any:
-    """Return the recipe's optimizer with its schedule. `apply_decay` completes its decay."""
+def build_optimizer(recipe: Recipe, steps_per_epoch: int, settable: bool = False) -> Any:
+    """Return the recipe's optimizer with its schedule, or with a `settable` rate in its place.
+
+    `apply_decay` completes its decay.
+    """
     try:
-        return METHODS[recipe.optimizer].kind(**_arguments(recipe, steps_per_epoch))
+        return METHODS[recipe.optimizer].kind(**_arguments(recipe, steps_per_epoch, settable))
     except (TypeError, ValueError) as error:
         raise ExperimentError(f"{recipe.optimizer}: {error}") from None
 

@@ -1,6 +1,7 @@
 """The optimizers by name, with their defaults. A new optimizer needs one line of `METHODS`."""
 
 import pkgutil
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +77,12 @@ METHODS = {
     "adabelief": Method("AdaBelief", "keras_lrr.AdaBelief", 1e-3),
 }
 COMPARED = ("adamw", "auto-shampoo", "adagradw", "shampoow", "shampoow-fast", "wuc-adam")
+
+
+def named(text: str) -> str:
+    """Return the key of `METHODS` for a name that may be spelled as its class is."""
+    keys = {name.replace("-", ""): name for name in METHODS}
+    return keys.get(re.sub("[^a-z]", "", text.lower()), text)
 
 
 def default_recipe(optimizer: str, **changes: Any) -> Recipe:

@@ -43,7 +43,7 @@ class Folder:
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout:
             raise ExperimentError(
-                f"Another process is writing to {self.path}. Wait, or choose another --out."
+                f"Another process is writing to {self.path}. Wait, or choose another results folder."
             ) from None
         with lock:
             for file in sorted(self.path.glob("runs/*/run.json")):
@@ -51,7 +51,9 @@ class Folder:
                 self.add(record)
             for pattern in () if self._runs else _REPORT_FILES:
                 for file in self.path.glob(pattern):
-                    raise ExperimentError(f"{file} would be overwritten. Choose another --out.")
+                    raise ExperimentError(
+                        f"{file} would be overwritten. Choose another results folder."
+                    )
             yield
 
     def add(self, record: Record) -> None:
@@ -79,5 +81,5 @@ class Folder:
             before = {"study": old.study} | old.settings
             if conflict := records.differences(before, {name: settings[name] for name in names}):
                 raise ExperimentError(
-                    f"{self.place(old)} was run with {conflict}. Choose another --out."
+                    f"{self.place(old)} was run with {conflict}. Choose another results folder."
                 )

@@ -162,7 +162,7 @@ def read(folder: Path) -> Record:
     except (AttributeError, KeyError, OSError, TypeError, ValueError, csv.Error) as error:
         raise ExperimentError(
             f"Cannot read the run in {file}: {error}. Restore the file, move its folder away, or "
-            "choose another --out."
+            "choose another results folder."
         ) from None
     return record
 

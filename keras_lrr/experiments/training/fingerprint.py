@@ -40,6 +40,8 @@ def _key(item: tuple[Any, Any]) -> str:
 def _contents(thing: Any) -> Any:
     if isinstance(thing, keras.Model):
         return [thing.layers, [(w.shape, w.trainable) for w in thing.weights]]
+    if hasattr(thing, "indptr"):  # A SciPy sparse matrix.
+        return [thing.shape, thing.indptr, thing.indices, thing.data]
     try:
         return thing.get_config()
     # Not every object has a config, and a custom layer may refuse to give one.

@@ -17,7 +17,10 @@ from keras_lrr.experiments.training.task import Task, count_weights
 
 _FIT = inspect.signature(keras.Model.fit).parameters.keys() - {"x", "y", "initial_epoch"}
 _COMPILE = inspect.signature(keras.Model.compile).parameters.keys() - {"optimizer"}
+_RATE_SETTERS = keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler
 _MORE_IS_BETTER = re.compile(r"acc|auc|precision|recall|sensitivity|specificity|score|io_?u|simil")
+# A figure's name starts with that of its output, which may be anything, such as "score".
+_LESS_IS_BETTER = re.compile(r"(loss|error|entropy|divergence|hinge|mae|mape|mse|msle)(_\d+)?$")
 
 
 class ModelTask(Task):
@@ -26,6 +29,7 @@ class ModelTask(Task):
     Attributes:
         labels: Each optimizer's label, by the first part of its cells' names.
         makers: The user's functions that make optimizers, by label.
+        sets_rate: Whether one of the callbacks takes the place of a schedule.
     """
 
     def __init__(
@@ -51,12 +55,14 @@ class ModelTask(Task):
             (each, dict(vars(each)))
             for each in keras.tree.flatten(fit.pop("callbacks", None) or [])
         ]
+        self.sets_rate = any(isinstance(each, _RATE_SETTERS) for each, _ in self._callbacks)
         self._fit, self._steps = user_data.for_fit(data, batch_size, fit)
         self._build_model, self._monitor, self._stored = build_model, monitor, stored
-        self._maximise = mode == "max" or (mode == "auto" and bool(_MORE_IS_BETTER.search(monitor)))
+        more = _MORE_IS_BETTER.search(monitor.lower()) and not _LESS_IS_BETTER.search(monitor)
+        self._maximise = bool(more) if mode == "auto" else mode == "max"
         self._built = weakref.WeakValueDictionary[int, Any]()
         self._first: tuple[int, keras.Model, list[Any]] | None = None
-        self._weights = 0
+        self._weights, self._has_loss = 0, True
         self.labels: dict[str, str] = {}
         self.makers: dict[str, optimizers.Maker] = {}
 
@@ -108,7 +114,7 @@ class ModelTask(Task):
     def optimizer(self, record: Record) -> Any:
         recipe = record.recipe
         if recipe.optimizer != CUSTOM:
-            return super().optimizer(record)
+            return optimizers.build_optimizer(recipe, self._steps, settable=self.sets_rate)
         optimizer = self.makers[record.label](recipe.epochs * self._steps)
         if not isinstance(optimizer, keras.Optimizer) or optimizer.built:
             raise ValueError(f"The function for {record.label!r} must return a new optimizer.")
@@ -123,6 +129,7 @@ class ModelTask(Task):
             model.optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         else:
             model.optimizer = optimizer
+        self._has_loss = model.loss is not None
 
     def fit_arguments(self, record: Record) -> dict[str, Any]:
         # EarlyStopping, for one, would otherwise hold a run to the best figure of the last.
@@ -140,6 +147,9 @@ class ModelTask(Task):
                 f"`monitor` must name a single figure among {', '.join(logs)}. "
                 f"Received: monitor={self._monitor!r}"
             )
+        # A model may make its own loss. If it does not, Keras on JAX trains on a loss of zero.
+        if not self._has_loss and logs.get("loss") == 0:
+            raise ValueError("The model has no loss. Pass `loss`, or compile the model with one.")
         figures = {
             name: keras.ops.convert_to_numpy(x).tolist() if np.ndim(x) else float(x)
             for name, x in logs.items()

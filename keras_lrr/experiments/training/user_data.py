@@ -43,7 +43,7 @@ def _arrays(data: Any, batch_size: int, arguments: dict[str, Any]) -> tuple[dict
             "Arrays go in as (x, y) or (x, y, sample_weight), without `steps_per_epoch`."
         )
     data = keras.tree.map_structure(as_array, data)
-    if len(sizes := {len(x) for x in keras.tree.flatten(data)}) > 1:
+    if len(sizes := {x.shape[0] for x in keras.tree.flatten(data)}) > 1:
         raise ValueError(f"The arrays of `data` differ in length: {sorted(sizes)}")
     if (rows := sizes.pop()) < 2:
         raise ValueError(f"`data` needs two rows or more. Received: {rows}")
@@ -78,7 +78,10 @@ def resumed(arguments: dict[str, Any], epochs_done: int) -> dict[str, Any]:
     return {"validation_batch_size": taken["batch_size"]} | rest | {"x": adapter}
 
 
-def as_array(x: Any) -> np.ndarray:
+def as_array(x: Any) -> Any:
+    """Return a NumPy array, or a SciPy sparse matrix whose rows can be taken."""
+    if hasattr(x, "tocsr"):
+        return x.tocsr()
     if x is None or np.isscalar(x):
         raise ValueError(f"`data` must hold arrays: wrap a list in np.array. Received: {x!r}")
     return keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else np.asarray(x)
