@@ -12,35 +12,39 @@ import numpy as np
 
 from benchmarks import processes
 from benchmarks.accuracy import contenders
+from benchmarks.step.contenders import set_counters
 from benchmarks.step.workloads import WORKLOADS
 from keras_lrr._table import markdown
 from keras_lrr.experiments import compare
 
 _MODELS = [
-    "transformer-2",
-    "transformer-12",
-    "mobilenet-v2",
-    "densenet121",
-    "resnet18",
-    "embedding",
+    *("transformer-2", "transformer-12", "transformer-20"),
+    *("mobilenet-v2", "densenet121", "resnet18", "embedding"),
 ]
-_STEPS = 4
+_STEPS = 2
 
 
 def _measure(name: str, label: str) -> tuple[float, float, float]:
     """Return the first step's seconds, a later step's, and the peak memory in MiB."""
     workload = WORKLOADS[name]
     data = workload.data(model := workload.build(), _STEPS * workload.cpu_batch)
+
+    def skip_early_steps(epoch: int, logs: object) -> None:
+        # They refresh the roots far more often than the rest of a run does.
+        if epoch == 0:
+            set_counters(model.optimizer, 500)
+
     [record] = compare(
         lambda: model,
         data,
         validation_data=data,
         optimizers={label: contenders.maker(label, {})},
-        epochs=4,
+        epochs=10,
         batch_size=workload.cpu_batch,
         verbose=False,
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         validation_freq=[],
+        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=skip_early_steps)],
     ).records
     step = np.mean([epoch["training_seconds"] for epoch in record.history[2:]]) / _STEPS
     return (

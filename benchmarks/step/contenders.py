@@ -46,7 +46,7 @@ def _counters(optimizer: keras.Optimizer) -> list[int]:
     return [i for i, v in enumerate(optimizer.variables) if v.name in ("iteration", "updates")]
 
 
-def _seek(optimizer: keras.Optimizer, taken: int) -> None:
+def set_counters(optimizer: keras.Optimizer, taken: int) -> None:
     for counter in (optimizer.variables[i] for i in _counters(optimizer)):
         counter.assign(np.full(counter.shape, taken))
 
@@ -126,7 +126,7 @@ class Apply(Contender):
             for i in _counters(self.optimizer):
                 self.state[1][i] = self.state[1][i] * 0 + taken
         else:
-            _seek(self.optimizer, taken)
+            set_counters(self.optimizer, taken)
 
 
 class Fit(Contender, keras.callbacks.Callback):
@@ -159,7 +159,7 @@ class Fit(Contender, keras.callbacks.Callback):
         return self.elapsed
 
     def seek(self, taken: int) -> None:
-        _seek(self.optimizer, taken)
+        set_counters(self.optimizer, taken)
 
 
 class TorchPeer(Contender):

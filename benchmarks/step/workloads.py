@@ -58,7 +58,7 @@ WORKLOADS = {
     "resnet18": _cifar("resnet18"),
     "densenet121": _cifar("densenet121"),
     "transformer": Workload(transformer, 8, 10_000),
-    **{f"transformer-{n}": Workload(partial(transformer, depth=n), 8, 10_000) for n in (2, 12)},
+    **{f"transformer-{n}": Workload(partial(transformer, depth=n), 8, 10_000) for n in (2, 12, 20)},
     "embedding": Workload(lambda: _tokens(10**6, 64, layers.GlobalAveragePooling1D()), 128, 10**6),
     "tiny": Workload(lambda: _stack(8, 2), 32),
     "many-tiny": Workload(lambda: _stack(8, 150), 32),

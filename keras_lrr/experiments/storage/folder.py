@@ -43,7 +43,7 @@ class Folder:
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout:
             raise ExperimentError(
-                f"Another process is writing to {self.path}. Wait, or choose another results folder."
+                f"Another process is writing to {self.path}. Wait, or choose another folder."
             ) from None
         with lock:
             for file in sorted(self.path.glob("runs/*/run.json")):
