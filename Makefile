@@ -8,7 +8,7 @@ OLDEST = $(VENV)/oldest-keras
 HUB = $(VENV)/hub-keras
 # One thread a process: the backends run side by side, and spinning threads slow each other.
 PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -p no:cacheprovider
-JOBS ?= 2
+JOBS ?= 3
 # The tests start many processes, and each would compile the backends' source again.
 unexport PYTHONDONTWRITEBYTECODE
 

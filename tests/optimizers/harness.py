@@ -106,7 +106,7 @@ def float64_enabled():
         return contextlib.nullcontext()
     import jax.experimental
 
-    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)()
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64()
 
 
 def variables_of(weights, dtype="float32"):
