@@ -15,7 +15,8 @@ from keras_lrr._table import markdown
 from keras_lrr.experiments import compare, tune
 
 #: The rows of the data, and the epochs that make a run of about half a minute.
-_INPUTS = {"tiny": (256, 1000), "large": (60_000, 20)}
+_INPUTS = {"tiny": (256, 600), "large": (60_000, 20)}
+_BASELINES = {"compare": "fit", "compare, with a folder": "fit", "tune": "two fits"}
 
 
 def _work(rows: int, epochs: int) -> dict[str, Callable[[str], Any]]:
@@ -25,18 +26,20 @@ def _work(rows: int, epochs: int) -> dict[str, Callable[[str], Any]]:
     fit = {"validation_data": (x[: rows // 5], y[: rows // 5]), "batch_size": 128, "verbose": 0}
     ours = fit | {"optimizers": {"AdamW": lambda steps: keras.optimizers.AdamW()}, "loss": loss}
 
-    def bare(folder: str) -> None:
+    def bare(*lengths: int) -> None:
         (model := networks.classifier()).compile(keras.optimizers.AdamW(), loss)
-        model.fit(x, y, epochs=epochs, **fit)
+        for length in lengths:
+            model.fit(x, y, epochs=length, **fit)
 
     def compared(folder: str | None) -> None:
         compare(networks.classifier, (x, y), epochs=epochs, out=folder, **ours)
 
     return {
-        "fit": bare,
+        "fit": lambda _: bare(epochs),
         "compare": lambda folder: compared(None),
         "compare, with a folder": compared,
         # One trial is a short run and a full one.
+        "two fits": lambda _: bare(epochs // 5, epochs * 4 // 5),
         "tune": lambda _: tune(
             networks.classifier, (x, y), epochs=epochs * 4 // 5, trials=1, **ours
         ),
@@ -79,11 +82,11 @@ def main() -> None:
             for label, work in _work(*_INPUTS[name]).items()
         }
         # Time over the batches' time cancels a change in the machine's speed between two runs.
-        bare = times["fit"][0] / times["fit"][1]
+        ratios = {label: whole / batches for label, (whole, batches) in times.items()}
         rows = [
-            {"Input": name, "Call": label, "Seconds": f"{whole:.1f}"}
-            | {"Overhead": f"{whole / batches / bare - 1:+.1%}"}
-            for label, (whole, batches) in times.items()
+            {"Input": name, "Call": label, "Seconds": f"{times[label][0]:.1f}"}
+            | {"Overhead": f"{ratios[label] / ratios[bare] - 1:+.1%}"}
+            for label, bare in _BASELINES.items()
         ]
         print(markdown(rows))
 

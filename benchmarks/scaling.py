@@ -6,6 +6,7 @@ It prints a table for the backend in KERAS_BACKEND. Each run has a process of it
 import argparse
 import functools
 import resource
+import sys
 
 import keras
 import numpy as np
@@ -73,6 +74,7 @@ def main() -> None:
                 "Peak, MiB": " / ".join(f"{x:.0f}" for x in peak),
             }
         )
+        print(*rows[-1].values(), sep=" | ", file=sys.stderr)
     print(markdown(rows) if rows else "")
 
 

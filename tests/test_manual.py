@@ -54,8 +54,10 @@ def test_python(page, tmp_path, monkeypatch, request):
         assert scope["table"] and not any(row["diverged"] for row in scope["table"])
     if page == "recipes.md":
         assert b"keras_lrr" not in zipfile.ZipFile("serving.keras").read("config.json")
-        served = scope["tf"].saved_model.load("serving").serve(scope["x"])
-        np.testing.assert_allclose(served, scope["model"](scope["x"]), atol=1e-5)
+        exported = scope["tf"].saved_model.load("serving")
+        np.testing.assert_allclose(
+            exported.serve(scope["x"]), scope["model"](scope["x"]), atol=1e-5
+        )
     assert any(isinstance(value, keras.Model | list | np.ndarray) for value in scope.values())
 
 

@@ -117,7 +117,8 @@ class AutoShampoo(MatrixOptimizer):
         Muon.
     """
 
-    _batch_weights = 2**23
+    # On a CPU, larger temporaries are mapped afresh at every step, which can double its time.
+    _batch_weights = 2**21
     _largest_packed = math.inf
     _decays_elementwise = False
 

@@ -1,11 +1,13 @@
 """Both ways of taking roots, against float64 and against float32 `eigh`'s own error."""
 
 import harness
+import keras
 import numpy as np
 import oracle
 import pytest
 from keras import ops
 
+import keras_lrr
 from keras_lrr.optimizers._matrix import roots as _roots
 
 
@@ -64,3 +66,14 @@ def test_only_the_bad_blocks_keep_their_root(refresh, size):
     assert list(failed) == [1, 0, 1]
     assert (roots[[0, 2]] == 7).all()
     np.testing.assert_allclose(roots[1], np.eye(size) / 2, atol=1e-5)
+
+
+@pytest.mark.backend("tensorflow")
+def test_the_graph_holds_no_constant_of_a_blocks_size():
+    # TensorFlow copies a graph many times, so they would add up to gigabytes.
+    import tensorflow as tf
+
+    weight, optimizer = keras.Variable(np.zeros((512, 300), "float32")), keras_lrr.ShampooW()
+    step = tf.function(lambda g: optimizer.apply([g], [weight]), autograph=False)
+    graph = step.get_concrete_function(tf.TensorSpec(weight.shape)).graph
+    assert graph.as_graph_def().ByteSize() < 4 * 300**2

@@ -9,6 +9,7 @@ the value that they return.
 import contextlib
 import itertools
 import math
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 NEVER = -(2**30)
 # Fewer offsets than this are not worth hiding.
 _FEW = 4
+# LAPACK uses every core by itself, so calls from several threads only slow each other.
+_LAPACK = threading.Lock()
 
 
 class Rows(NamedTuple):
@@ -49,7 +52,7 @@ def eigh_on_host(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Decompose a batch with NumPy. A matrix that does not converge gives NaN."""
     values, vectors = np.full_like(matrices[:, 0], np.nan), np.full_like(matrices, np.nan)
     for i, matrix in enumerate(matrices):
-        with contextlib.suppress(np.linalg.LinAlgError):
+        with _LAPACK, contextlib.suppress(np.linalg.LinAlgError):
             values[i], vectors[i] = np.linalg.eigh(matrix)
     return values, vectors
 
@@ -245,6 +248,10 @@ class Backend:
 
     def constant(self, values: np.ndarray, dtype: str) -> Tensor:
         return ops.convert_to_tensor(np.asarray(values, dtype), dtype)
+
+    def eye(self, size: int, dtype: str) -> Tensor:
+        """Return an identity matrix that is computed, since graphs copy a constant many times."""
+        return self.xp.eye(size, dtype=dtype)
 
     def cast(self, values: Tensor, dtype: str) -> Tensor:
         """Return a tensor of `dtype`, from a tensor or from a result of `scalars`."""

@@ -139,6 +139,9 @@ class Backend(base.Backend):
     def constant(self, values: np.ndarray, dtype: str) -> Tensor:
         return jnp.asarray(values, jax.dtypes.canonicalize_dtype(dtype))
 
+    def eye(self, size: int, dtype: str) -> Tensor:
+        return jnp.eye(size, dtype=jax.dtypes.canonicalize_dtype(dtype))
+
     def take(self, x: Tensor, indices: np.ndarray) -> Tensor:
         return x.at[indices].get(mode="promise_in_bounds")
 

@@ -203,6 +203,9 @@ class Backend(base.Backend):
         # Several times as quick as Keras's conversion.
         return torch.from_numpy(np.array(values, dtype)).to(self._device)
 
+    def eye(self, size: int, dtype: str) -> Tensor:
+        return torch.eye(size, dtype=getattr(torch, dtype), device=self._device)
+
     def like(self, value: Tensor, other: Tensor) -> float:
         return float(value)
 

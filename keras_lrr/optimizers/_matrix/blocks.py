@@ -39,7 +39,7 @@ def transposed(blocks: Tensor) -> Tensor:
 
 
 def identity(like: Tensor) -> Tensor:
-    return backend.constant(np.eye(like.shape[-1]), keras.backend.standardize_dtype(like.dtype))
+    return backend.eye(like.shape[-1], keras.backend.standardize_dtype(like.dtype))
 
 
 def enlarged(blocks: Tensor, size: int) -> Tensor:
