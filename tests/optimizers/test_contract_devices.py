@@ -140,7 +140,9 @@ def test_a_keras_file_moves_between_one_device_and_a_strategy(tmp_path):
 def test_data_parallel(name):
     single = small_model(make(name, **EVERYTHING), tokens=True)
     fit(single, small_data(96, tokens=True))
-    with keras.distribution.DataParallel(devices=keras.distribution.list_devices()[:3]).scope():
+    with keras.distribution.DataParallel(
+        devices=keras.distribution.list_devices("cpu")[:3]
+    ).scope():
         several = small_model(make(name, **EVERYTHING), tokens=True)
         fit(several, small_data(96, tokens=True))
     assert all(len(w.value.devices()) == 3 for w in several.weights)

@@ -73,7 +73,7 @@ def test_each_device_refreshes_its_share(name, replicas, monkeypatch):
         jax.debug.callback(lambda i: work.update({int(i): count}), jax.lax.axis_index("batch"))
 
     weights, history = spy(monkeypatch, name, note)
-    with keras.distribution.DataParallel(devices=jax.devices()[:replicas]).scope():
+    with keras.distribution.DataParallel(devices=jax.devices("cpu")[:replicas]).scope():
         after = train(make(name), variables_of(weights), history, "jit")
     jax.effects_barrier()
     assert work == dict.fromkeys(range(replicas), 2 * 16 // replicas)
@@ -95,7 +95,9 @@ def test_model_parallel_shards_the_state(name, shards):
         model.fit(x, x, 256, shuffle=False, verbose=0)
         return model
 
-    mesh = keras.distribution.DeviceMesh((1, shards), ["batch", "model"], jax.devices()[:shards])
+    mesh = keras.distribution.DeviceMesh(
+        (1, shards), ["batch", "model"], jax.devices("cpu")[:shards]
+    )
     layouts = keras.distribution.LayoutMap(mesh)
     layouts[".*/kernel"] = (None, "model")
     with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
