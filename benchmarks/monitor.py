@@ -11,7 +11,7 @@ import keras_lrr
 from benchmarks.step.workloads import WORKLOADS
 
 #: A model, the steps of its epoch, and how many pairs of epochs to time.
-CASES = [("mlp", 10, 40), ("mlp", 200, 5)]
+CASES = [("mlp", 10, 40), ("mlp", 200, 20)]
 _HOOKS = ("on_epoch_begin", "on_train_batch_begin", "on_epoch_end")
 
 

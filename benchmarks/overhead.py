@@ -1,9 +1,10 @@
 """What `compare` and `tune` add to a bare `fit` of the same work, on KERAS_BACKEND."""
 
 import argparse
+import functools
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -73,22 +74,32 @@ def _time_batches(name: str, spans: list[float]) -> None:
     setattr(hooks, f"on_{name}_batch_end", before_end)
 
 
+def _rows(name: str, rounds: int) -> Iterator[dict[str, str]]:
+    calls = _work(*_INPUTS[name])
+    times: dict[str, list[tuple[float, float]]] = {label: [] for label in calls}
+    for _ in range(rounds):
+        for label, work in calls.items():
+            times[label].append(processes.call(functools.partial(_seconds, work)))
+    # Time over the batches' time cancels a change in the machine's speed between two runs.
+    ratios = {label: np.divide(*np.transpose(pairs)) for label, pairs in times.items()}
+    for label, bare in _BASELINES.items():
+        low, middle, high = np.percentile(ratios[label] / ratios[bare] - 1, (0, 50, 100))
+        yield {
+            "Backend": keras.backend.backend(),
+            "Input": name,
+            "Call": label,
+            "Seconds": f"{np.median(times[label], 0)[0]:.0f}",
+            "Overhead": f"{middle:+.1%} ({low:+.1%} to {high:+.1%})",
+        }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
     parser.add_argument("--inputs", nargs="*", choices=_INPUTS, default=list(_INPUTS))
-    for name in parser.parse_args().inputs:
-        times = {
-            label: processes.call(lambda work=work: _seconds(work))
-            for label, work in _work(*_INPUTS[name]).items()
-        }
-        # Time over the batches' time cancels a change in the machine's speed between two runs.
-        ratios = {label: whole / batches for label, (whole, batches) in times.items()}
-        rows = [
-            {"Input": name, "Call": label, "Seconds": f"{times[label][0]:.1f}"}
-            | {"Overhead": f"{ratios[label] / ratios[bare] - 1:+.1%}"}
-            for label, bare in _BASELINES.items()
-        ]
-        print(markdown(rows))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    for name in args.inputs:
+        print(markdown(list(_rows(name, args.rounds))))
 
 
 if __name__ == "__main__":
