@@ -7,6 +7,7 @@ the value that they return.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import threading
@@ -24,8 +25,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: A value that no count of steps ever has, though XLA cannot know that.
 NEVER = -(2**30)
-# Fewer offsets than this are not worth hiding.
-_FEW = 4
+# Fewer offsets than these are not worth hiding. A row's kernel takes longer to compile than a
+# piece's, which only copies.
+_FEW_ROWS, _FEW_PIECES = 4, 16
 # LAPACK uses every core by itself, so calls from several threads only slow each other.
 _LAPACK = threading.Lock()
 
@@ -130,18 +132,25 @@ class State:
     def scatter(self, variables: list[Variable], flat: Tensor) -> None:
         """Assign consecutive pieces of a vector: the reverse of `Backend.join`."""
         sizes = [math.prod(variable.shape) for variable in variables]
-        starts = self._offsets([0, *itertools.accumulate(sizes[:-1])])
+        starts: Sequence[Tensor] = [0, *itertools.accumulate(sizes[:-1])]
+        if len(starts) >= _FEW_PIECES:
+            previous = {b: a for a, b in itertools.pairwise(starts) if a < b}
+            starts = self._hidden(starts, previous.__getitem__)
         for variable, start, size in zip(variables, starts, sizes, strict=True):
             self[variable] = self._reshape(self._slice(flat, start, size), variable.shape)
 
     def rows(self, tensors: Sequence[Tensor], indices: Sequence[int]) -> list[list[Tensor]]:
         """For each index, return that row of every tensor. A scalar stands for equal rows."""
+        if len(indices) >= _FEW_ROWS:
+            # Each index comes from itself without its lowest set bit. In one long chain, the
+            # last rows would come so late that their weights' state had left the cache.
+            indices = self._hidden(indices, lambda i: i & (i - 1))
         return [
             [
                 self._reshape(self._slice(x, i, 1), x.shape[1:]) if is_vector(x) else x
                 for x in tensors
             ]
-            for i in self._offsets(indices)
+            for i in indices
         ]
 
     def spread(
@@ -151,19 +160,25 @@ class State:
         indices = np.repeat(np.array(owners, "int32"), sizes)
         return [self._take(x, indices) if is_vector(x) else x for x in vectors]
 
-    def _offsets(self, offsets: Sequence[int]) -> Sequence[Tensor]:
+    def _hidden(self, offsets: Sequence[int], source: Callable[[int], int]) -> Sequence[Tensor]:
         """Return the same numbers in a form that XLA cannot see through, if that saves time.
 
         On a CPU it compiles each distinct kernel once. With constant offsets, the kernels of
         layers that are otherwise alike would all differ, and compiling would grow with depth.
+        Each number is computed from the smaller one that `source` gives for it. That takes one
+        kernel for each distinct difference.
         """
-        if len(offsets) < _FEW or (zero := self._hidden_zero()) is None:
+        if (zero := self._hidden_zero()) is None:
             return offsets
-        hidden, limit = [zero], zero + 2**30
-        for before, offset in itertools.pairwise([0, *offsets]):
+        limit = zero + 2**30
+
+        @functools.cache
+        def hide(offset: int) -> Tensor:
+            value = hide(source(offset)) + (offset - source(offset)) if offset else zero
             # XLA would fold a chain of sums, but it computes a remainder once and keeps it.
-            hidden.append(self._remainder(hidden[-1] + (offset - before), limit))
-        return hidden[1:]
+            return self._remainder(value, limit)
+
+        return list(map(hide, offsets))
 
     def _hidden_zero(self) -> Tensor | None:
         """Return an int32 zero that is known only when the step runs, or None off a CPU."""
