@@ -22,6 +22,9 @@ elif BACKEND == "jax":
     import jax
 
     jax.config.update("jax_num_cpu_devices", 8)
+    # A GPU would multiply in TF32 inside the tests' models, which then differ from their oracles.
+    if jax.default_backend() != "cpu":
+        jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -9,7 +9,7 @@ import sys
 
 
 def run_two_workers(script, *arguments):
-    """What each worker printed. Both must succeed."""
+    """What each worker, which sees no GPU, printed. Both must succeed."""
     with socket.socket() as a, socket.socket() as b:
         for each in (a, b):
             each.bind(("127.0.0.1", 0))
@@ -18,7 +18,7 @@ def run_two_workers(script, *arguments):
         processes = []
         for index in range(2):
             config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
-            environment = os.environ | {"TF_CONFIG": json.dumps(config)}
+            environment = os.environ | {"TF_CONFIG": json.dumps(config), "CUDA_VISIBLE_DEVICES": ""}
             command = [sys.executable, script, *arguments]
             processes.append(
                 subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)

@@ -95,5 +95,6 @@ def test_torch_sparse_gradients(name):
             torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=True)
             for (values, rows), shape in zip(tables, SHAPES, strict=False)
         ]
-        optimizer.apply([*coo, torch.tensor(vector)], variables)
+        device = variables[0].value.device
+        optimizer.apply([g.to(device) for g in (*coo, torch.tensor(vector))], variables)
     assert_close(variables, [o.w for o in oracle.run(optimizer, weights, dense)])

@@ -13,6 +13,8 @@ from keras_lrr.optimizers._matrix import roots as _roots
 
 @pytest.fixture(params=["eigh", "newton"])
 def refresh(request, monkeypatch):
+    if request.param == "eigh" and _roots.backend.prefers_newton():
+        pytest.skip("This device does not use eigh.")
     monkeypatch.setattr(_roots.backend, "prefers_newton", lambda: request.param == "newton")
 
     def call(matrices, epsilon):

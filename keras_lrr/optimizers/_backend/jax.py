@@ -158,6 +158,10 @@ class Backend(base.Backend):
     def on_cpu(self) -> bool:
         return jax.default_backend() == "cpu"
 
+    def prefers_newton(self) -> bool:
+        # A GPU's float32 `eigh` is several times less accurate than LAPACK's.
+        return not self.on_cpu()
+
     def _loops_over(self, batch: Tensor) -> bool:
         # A batched LAPACK call waits for XLA's own threads, so as many such calls as there are
         # threads wait for ever. A single matrix stays on the calling thread.

@@ -227,13 +227,16 @@ class Backend(base.Backend):
 
     def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
         try:
-            return torch.linalg.eigh(x)
+            # CUDA's float32 routine is several times less accurate than LAPACK's.
+            values, vectors = torch.linalg.eigh(x.double() if x.is_cuda else x)
+            return values.to(x.dtype), vectors.to(x.dtype)
         # One matrix fails the whole batch, and Apple's GPUs have no `eigh` at all.
         except torch.linalg.LinAlgError:
             if len(x) == 1:
                 return x[:, 0] * np.nan, x * np.nan
-            values, vectors = zip(*map(self.eigh, x.split(1)), strict=True)
-            return torch.cat(values), torch.cat(vectors)
+            each = zip(*map(self.eigh, x.split(1)), strict=True)
+            values, vectors = map(torch.cat, each)
+            return values, vectors
         except NotImplementedError:
             on_host = base.eigh_on_host(x.cpu().numpy())
             return x.new_tensor(on_host[0]), x.new_tensor(on_host[1])
