@@ -245,4 +245,5 @@ class AutoShampoo(MatrixOptimizer):
             if i in step.gradients:
                 variables = [step.weights[i], group.momenta[i]]
                 direction = backend.reshape(direction, variables[0].shape)
-                state.update(Averaging(*scalar).step, variables, direction)
+                if not state.ran_momentum_kernels(variables, direction, *scalar):
+                    state.update(Averaging(*scalar).step, variables, direction)

@@ -63,16 +63,16 @@ def test_three_batches_of_4_equal_one_of_12(name):
 
 def test_discarded_batches_compute_no_roots(monkeypatch):
     # Count in the state itself: each root taken adds one to the last.
-    def count(statistics, previous, *floor, squared=None):
+    def count(previous, *statistics, squared=None):
         return previous + 1, ops.zeros((1,), "bool")
 
     calls = []
     if harness.BACKEND == "jax":  # It could also compute a root and then drop it.
         import jax
 
-        def count(statistics, previous, floor, squared, count=count):
+        def count(previous, *statistics, squared, count=count):
             jax.debug.callback(lambda: calls.append(1))
-            return count(statistics, previous)
+            return count(previous)
 
     monkeypatch.setattr(_roots, "refresh", count)
     optimizer = make("ShampooW", gradient_accumulation_steps=3, root_interval=5)

@@ -162,7 +162,7 @@ def test_tensorflow_does_without_xla(reason, monkeypatch):
         monkeypatch.setattr(module.backend, "on_cpu", lambda: False)
     elif reason == "no compiler":
         monkeypatch.setattr(module, "_has_xla", lambda device: False)
-    optimizer = make("ShampooW")
+    optimizer = make("ShampooW" if reason == "turned off" else "AdaGradW")
     step = harness.stepper(optimizer, variables, "graph")
     for gradients in history:
         step(gradients := list(map(tf.constant, gradients)))

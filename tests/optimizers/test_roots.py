@@ -20,7 +20,7 @@ def refresh(request, monkeypatch):
     def call(matrices, epsilon):
         matrices = ops.array(np.array(matrices, "float32"))
         floor = ops.full((len(matrices), 1, 1), epsilon)
-        roots, failed = _roots.refresh(matrices, ops.full_like(matrices, 7.0), floor)
+        roots, failed = _roots.refresh(ops.full_like(matrices, 7.0), matrices, 0 * floor, floor)
         return harness.array(roots), harness.array(failed).ravel()
 
     return call

@@ -129,6 +129,13 @@ class State:
         """`update` for a rule that changes nothing where the gradient is zero."""
         raise NotImplementedError
 
+    def ran_momentum_kernels(self, variables: list[Variable], u: Tensor, *factors: Tensor) -> bool:
+        """Take `Averaging.step` in place, if the library's own kernels are the faster way.
+
+        The factors are scalars, and `gather` must be 0 if `u` is not finite.
+        """
+        return False
+
     def scatter(self, variables: list[Variable], flat: Tensor) -> None:
         """Assign consecutive pieces of a vector: the reverse of `Backend.join`."""
         sizes = [math.prod(variable.shape) for variable in variables]
@@ -191,6 +198,9 @@ class State:
 
 
 StepFunction = Callable[[State, list[Any], Tensor, Tensor], None]
+#: New blocks, and a flag for each that is shaped (blocks, 1, 1).
+Blocks = tuple[Tensor, Tensor]
+BlockFunction = Callable[..., Blocks]
 
 
 class Backend:
@@ -300,9 +310,12 @@ class Backend:
         flat = [self.reshape(x, (math.prod(x.shape),)) for x in tensors]
         return self.xp.concatenate(flat)
 
-    def diagonal(self, x: Tensor) -> Tensor:
-        """Return the diagonals of the matrices in the last two axes."""
-        return self.xp.diagonal(x, 0, -2, -1)
+    def add_to_diagonals(self, x: Tensor, amounts: Tensor) -> Tensor:
+        """x + amounts·I for the matrices in the last two axes.
+
+        `amounts` has x's rank, with a length of 1 in the last axis but one.
+        """
+        return x + amounts * self.eye(x.shape[-1], keras.backend.standardize_dtype(x.dtype))
 
     def pad(self, x: Tensor, extra: Sequence[int]) -> Tensor:
         """x with `extra[i]` zeros added at the end of axis i."""
@@ -373,19 +386,35 @@ class Backend:
     def on_cpu(self) -> bool:
         return True
 
-    def each_block(self, function: Callable[..., Any], *batches: Tensor) -> Any:
-        """`function(*batches)`, one block at a time where that costs no speed: it saves memory."""
-        if not self.on_cpu() or batches[0].shape[0] == 1 or not self._loops_over(batches[0]):
-            return function(*batches)
-        results = self._loop(lambda blocks: function(*blocks), [x[:, None] for x in batches])
-        return [x[:, 0] for x in results]
+    def each_block(self, function: BlockFunction, old: Tensor, *batches: Tensor) -> Blocks:
+        """`function(old, *batches)`, a block at a time where that costs no speed, to save memory.
+
+        Consumes `old`, which the new blocks replace.
+        """
+        if not self.on_cpu() or old.shape[0] == 1 or not self._loops_over(old):
+            return function(old, *batches)
+
+        def turn(i: Tensor, blocks: Tensor, flags: Tensor) -> Blocks:
+            new, flag = function(*(self._block(x, i) for x in (blocks, *batches)))
+            return self._with_block(blocks, i, new), self._with_block(flags, i, flag)
+
+        flags = self.constant(np.zeros((old.shape[0], 1, 1)), "bool")
+        return self._loop(turn, old, flags)
 
     def _loops_over(self, batch: Tensor) -> bool:
         return bool(batch.shape[-1] >= 256)
 
-    def _loop(self, function: Callable[..., Any], batches: list[Tensor]) -> Any:
-        results = [function(blocks) for blocks in zip(*batches, strict=True)]
-        return [self.stack(column) for column in zip(*results, strict=True)]
+    def _loop(self, turn: Callable[..., Blocks], blocks: Tensor, flags: Tensor) -> Blocks:
+        for i in range(blocks.shape[0]):
+            blocks, flags = turn(i, blocks, flags)
+        return blocks, flags
+
+    def _block(self, x: Tensor, i: Tensor) -> Tensor:
+        return x[i : i + 1]
+
+    def _with_block(self, x: Tensor, i: Tensor, block: Tensor) -> Tensor:
+        x[i : i + 1] = block
+        return x
 
     def prefers_newton(self) -> bool:
         """Whether roots are faster here by matrix products than by `eigh`."""

@@ -11,7 +11,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from keras_lrr.optimizers._backend import base, hooks
-from keras_lrr.optimizers._backend.base import StepFunction, Tensor, Variable
+from keras_lrr.optimizers._backend.base import Blocks, StepFunction, Tensor, Variable
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -145,10 +145,6 @@ class Backend(base.Backend):
     def take(self, x: Tensor, indices: np.ndarray) -> Tensor:
         return x.at[indices].get(mode="promise_in_bounds")
 
-    def diagonal(self, x: Tensor) -> Tensor:
-        # A strided slice compiles faster than the gather of `jnp.diagonal`.
-        return x.reshape(*x.shape[:-2], -1)[..., :: x.shape[-1] + 1]
-
     def pad(self, x: Tensor, extra: Sequence[int]) -> Tensor:
         return jax.lax.pad(x, np.zeros((), x.dtype), [(0, count, 0) for count in extra])
 
@@ -167,8 +163,14 @@ class Backend(base.Backend):
         # threads wait for ever. A single matrix stays on the calling thread.
         return bool(batch.shape[-1] > 1)
 
-    def _loop(self, function: Callable[..., Any], batches: list[Tensor]) -> Any:
-        return jax.lax.map(function, batches)
+    def _loop(self, turn: Callable[..., Blocks], blocks: Tensor, flags: Tensor) -> Blocks:
+        return jax.lax.fori_loop(0, len(blocks), lambda i, both: turn(i, *both), (blocks, flags))
+
+    def _block(self, x: Tensor, i: Tensor) -> Tensor:
+        return jax.lax.dynamic_slice_in_dim(x, i.astype("uint32"), 1)
+
+    def _with_block(self, x: Tensor, i: Tensor, block: Tensor) -> Tensor:
+        return jax.lax.dynamic_update_slice_in_dim(x, block, i.astype("uint32"), 0)
 
     def scalar(self, value: Tensor, dtype: str) -> Tensor:
         return jnp.asarray(value, jax.dtypes.canonicalize_dtype(dtype))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,7 +12,17 @@ import numpy as np
 import tensorflow as tf
 
 from keras_lrr.optimizers._backend import base, hooks
-from keras_lrr.optimizers._backend.base import Function, Rows, StepFunction, Tensor, Variable
+from keras_lrr.optimizers._backend.base import (
+    Blocks,
+    Function,
+    Rows,
+    StepFunction,
+    Tensor,
+    Variable,
+)
+
+# Work on fewer numbers than this may run beside other work.
+_LARGE = 2**19
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -77,6 +88,7 @@ class State(base.State):
         self._replica = next((i for i, copy in enumerate(mirrors[0]) if copy is anchor), 0)
         self._devices, self._writes_all = [copy.device for copy in mirrors[0]], False
         self.copies = {key: each[self._replica] for key, each in self._mirrors.items()}
+        self._waits: dict[tf.Graph, list[Tensor]] = {}
 
     def __getitem__(self, variable: Variable) -> Tensor:
         return _widen(self.copies[id(variable)].value())
@@ -119,6 +131,18 @@ class State(base.State):
         branch = tf.function(action, autograph=False, experimental_attributes=hooks.NOT_INLINED)
         tf.cond(condition, action if _in_xla() else branch, lambda: None)
 
+    def sequentially(
+        self, action: Callable[[], None], writes: list[Variable], count: Tensor
+    ) -> None:
+        if _in_xla() or sum(math.prod(v.shape) for v in writes) < _LARGE:
+            return action()
+        # TensorFlow would start all independent work at once, and so hold all its temporaries.
+        graph = tf.compat.v1.get_default_graph()
+        with tf.control_dependencies(self._waits.get(graph, [])):
+            action()
+        # This cheap use of a variable comes after every earlier assignment to it.
+        self._waits[graph] = [self.copies[id(v)].is_initialized() for v in writes]
+
     def fused(self, action: Callable[[], None]) -> None:
         if _in_xla() or not _should_compile(self.copies.values()):
             action()
@@ -136,6 +160,31 @@ class State(base.State):
             unchanged = repeats | (new == old)
             change = tf.cast(tf.where(unchanged, tf.zeros_like(new), new - old), copy.dtype)
             copy.scatter_add(tf.IndexedSlices(change, rows.indices))
+
+    def ran_momentum_kernels(self, variables: list[Variable], u: Tensor, *factors: Tensor) -> bool:
+        w, momentum = (self.copies[id(variable)] for variable in variables)
+        if _in_xla() or w.dtype != u.dtype:
+            return False
+        keep, gather, lead, follow = factors
+        tf.raw_ops.ResourceApplyGradientDescent(var=w.handle, alpha=-lead, delta=u)
+        gathered = tf.math.multiply_no_nan(u, gather)
+        tf.raw_ops.ResourceApplyMomentum(
+            var=w.handle, accum=momentum.handle, lr=-follow, grad=gathered, momentum=keep
+        )
+        return True
+
+    def scatter(self, variables: list[Variable], flat: Tensor) -> None:
+        if _in_xla():
+            return super().scatter(variables, flat)
+        pieces = tf.split(flat, [math.prod(variable.shape) for variable in variables])
+        for variable, piece in zip(variables, pieces, strict=True):
+            self[variable] = backend.reshape(piece, variable.shape)
+
+    def rows(self, tensors: Sequence[Tensor], indices: Sequence[int]) -> list[list[Tensor]]:
+        if _in_xla():
+            return super().rows(tensors, indices)
+        columns = [tf.unstack(x) if base.is_vector(x) else x for x in tensors]
+        return [[x[i] if isinstance(x, list) else x for x in columns] for i in indices]
 
     def _hidden_zero(self) -> Tensor | None:
         if not (_in_xla() and backend.on_cpu()):
@@ -156,7 +205,6 @@ class Backend(base.Backend):
     stack = staticmethod(tf.stack)
     unstack = staticmethod(tf.unstack)
     sqrt = staticmethod(tf.sqrt)
-    diagonal = staticmethod(tf.linalg.diag_part)
     rsqrt = staticmethod(tf.math.rsqrt)
     at_least = staticmethod(tf.maximum)
 
@@ -257,12 +305,35 @@ class Backend(base.Backend):
         first = tf.searchsorted(indices, gradient.indices)
         return Rows(tf.math.unsorted_segment_sum(gradient.values, first, tf.size(first)), indices)
 
+    def add_to_diagonals(self, x: Tensor, amounts: Tensor) -> Tensor:
+        return tf.linalg.set_diag(x, tf.linalg.diag_part(x) + tf.squeeze(amounts, -2))
+
+    def finite_part(self, x: Tensor) -> Tensor:
+        return tf.where(tf.math.is_finite(x), x, tf.zeros((), x.dtype))
+
+    def squared_norms(self, x: Tensor, axis: tuple[int, ...]) -> Tensor:
+        if _in_xla():
+            return super().squared_norms(x, axis)
+        # This kernel does not write the squares to memory.
+        return tf.square(tf.math.reduce_euclidean_norm(x, axis, keepdims=True))
+
     def on_cpu(self) -> bool:
         return not tf.config.list_logical_devices("GPU")
 
-    def _loop(self, function: Callable[..., Any], batches: list[Tensor]) -> Any:
-        types = (batches[0].dtype, tf.bool)
-        return tf.map_fn(function, batches, fn_output_signature=types, parallel_iterations=1)
+    def _loop(self, turn: Callable[..., Blocks], blocks: Tensor, flags: Tensor) -> Blocks:
+        _, blocks, flags = tf.while_loop(
+            lambda i, *_: i < blocks.shape[0],
+            lambda i, *both: (i + 1, *turn(i, *both)),
+            (0, blocks, flags),
+            parallel_iterations=1,
+        )
+        return blocks, flags
+
+    def _block(self, x: Tensor, i: Tensor) -> Tensor:
+        return tf.gather(x, tf.reshape(i, [1]))
+
+    def _with_block(self, x: Tensor, i: Tensor, block: Tensor) -> Tensor:
+        return tf.tensor_scatter_nd_update(x, tf.reshape(i, [1, 1]), block)
 
     def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not self.on_cpu():

@@ -46,6 +46,8 @@ class RuleOptimizer(SavedOptimizer):
     _largest_packed: ClassVar[float] = 4096
     #: Whether weight decay acts on the variables that follow the element-wise rule.
     _decays_elementwise: ClassVar[bool] = True
+    #: Whether the update is worth compiling on a CPU, where the step around it is not compiled.
+    _fused_on_cpu: ClassVar[bool] = True
     decoupled = True
 
     def _slots(self) -> dict[str, float]:
@@ -241,7 +243,10 @@ class RuleOptimizer(SavedOptimizer):
             self._update_dense(step)
             step.count()
 
-        step.state.fused(update_dense)
+        if self._fused_on_cpu or not backend.on_cpu():
+            step.state.fused(update_dense)
+        else:
+            update_dense()
         # Outside the compiled part, which each new number of rows would compile again.
         for pack, rule in zip(sparse, row_rules, strict=True):
             [i] = pack.positions

@@ -27,6 +27,8 @@ class MatrixOptimizer(RuleOptimizer):
     #: The most weights in a batch, which bounds a step's temporary memory. It is part of the
     #: saved format.
     _batch_weights: ClassVar[int]
+    # Compiling gains little on matrix products, and costs seconds and hundreds of megabytes.
+    _fused_on_cpu = False
 
     def _sides(self, variable: Variable) -> Partitions | None:
         """How the variable is cut into blocks, or None if it follows the element-wise rule."""

@@ -51,21 +51,23 @@ def by_newton(matrices: Tensor) -> Tensor:
 
 
 def refresh(
-    statistics: Tensor, previous: Tensor, floor: Tensor, squared: bool = False
+    previous: Tensor, statistics: Tensor, diagonal: Tensor, floor: Tensor, squared: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Return new roots, and which blocks failed and so kept their `previous` one.
+    """Return new roots, and which blocks failed and so kept their `previous` one. Consumes those.
 
-    `floor`, shaped (blocks, 1, 1), is each block's least eigenvalue. Where it is 0, the block keeps
-    its root without failing.
+    `diagonal`, shaped (blocks, 1, size), is added to the statistics' diagonals. `floor`, shaped
+    (blocks, 1, 1), is each block's least eigenvalue. Where it is 0, the block keeps its root
+    without failing.
     """
     one = functools.partial(_refresh, squared=squared)
-    return backend.each_block(one, statistics, previous, floor)
+    return backend.each_block(one, previous, statistics, diagonal, floor)
 
 
 def _refresh(
-    statistics: Tensor, previous: Tensor, floor: Tensor, squared: bool
+    previous: Tensor, statistics: Tensor, diagonal: Tensor, floor: Tensor, squared: bool
 ) -> tuple[Tensor, Tensor]:
     power, wanted = -0.5 if squared else -0.25, floor != 0
+    statistics = backend.add_to_diagonals(statistics, diagonal)
     usable = wanted & xp.all(xp.isfinite(statistics), _MATRIX, keepdims=True)
     if statistics.shape[-1] == 1:
         roots = xp.maximum(statistics, floor) ** power

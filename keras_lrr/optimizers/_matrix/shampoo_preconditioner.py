@@ -115,7 +115,7 @@ class ShampooPreconditioner:
             state.when(backend.scalars.any(statistics_due), gather, statistics)
             # A matrix whose gradients were all zero until now needs its first roots at once.
             due = backend.cast(roots_due, "bool") | (unscaled & (state[self._traces] != 0))
-            take_roots = functools.partial(self._take_roots, state, factors, due)
+            take_roots = functools.partial(self._take_roots, state, factors, due, t[0])
             state.once_for_all(lambda: state.when(xp.any(due), take_roots, new_roots))
 
         # A GPU stops to ask the host at each condition, so an ordinary step meets only one.
@@ -133,31 +133,39 @@ class ShampooPreconditioner:
     ) -> None:
         """L ← d·L + (1 − d)·epsilon·I + G·Gᵀ, and R alike."""
         forgets = self._decay < 1 or not backend.surely_false(t == 1)
-        t, due = (backend.cast(x, self.dtype) for x in (t, due))
+        count, (t, due) = t[0], (backend.cast(x, self.dtype) for x in (t, due))
         # Forgetting everything at t = 1 also starts state that has been reset to zero.
         forget = due * xp.where(t == 1, 1.0, xp.ones_like(t) * (1 - self._decay))
-        squares, elements = [], []
-        for batch, members in self.members.items():
-            count = len(batch.positions)
-            elements += [math.prod(batch.matrix)] * count
-            if batch not in gradients:
-                squares.append(keras.ops.zeros((count,), self.dtype))
-                continue
-            g = gradients[batch]()
-            share, added = (backend.cast(x[members], batch.dtype) for x in (forget, due))
+
+        def add_grams(batch: Batch, g: Tensor) -> None:
+            share, added = (
+                backend.reshape(backend.cast(x[self.members[batch]], batch.dtype), (-1, 1, 1, 1))
+                for x in (forget, due)
+            )
             for side, axis, statistics, _, _ in self._factors[batch]:
                 # One row of blocks for each matrix.
-                shape = (count, side.blocks, side.size, side.size)
+                shape = (len(batch.positions), side.blocks, side.size, side.size)
                 old, gram = (
                     backend.reshape(x, shape)
                     for x in (state[statistics], blocks.gram(g, side, axis))
                 )
                 if forgets:
-                    start = backend.cast(self.epsilon(state), batch.dtype) * blocks.identity(old)
-                    old = backend.blend(old, start, backend.reshape(share, (-1, 1, 1, 1)))
-                new = backend.add_scaled(old, gram, backend.reshape(added, (-1, 1, 1, 1)))
+                    start = share * backend.cast(self.epsilon(state), batch.dtype)
+                    old = backend.add_to_diagonals((1 - share) * old, start)
+                new = backend.add_scaled(old, gram, added)
                 state[statistics] = backend.reshape(new, statistics.shape)
-            squares.append(backend.cast(xp.sum(backend.diagonal(gram), (1, 2)), self.dtype))
+
+        squares, elements = [], []
+        for batch in self.members:
+            shape = (len(batch.positions),)
+            elements += [math.prod(batch.matrix)] * shape[0]
+            if batch not in gradients:
+                squares.append(keras.ops.zeros(shape, self.dtype))
+                continue
+            g, writes = gradients[batch](), [factor.statistics for factor in self._factors[batch]]
+            state.sequentially(functools.partial(add_grams, batch, g), writes, count)
+            square = backend.reshape(backend.squared_norms(g, (1, 2)), shape)
+            squares.append(backend.cast(square, self.dtype))
         square = due * blocks.concatenate(squares)
         state[self._traces] = (1 - forget) * state[self._traces] + square
         size = backend.sqrt(
@@ -171,7 +179,7 @@ class ShampooPreconditioner:
             state[self.faded], 1 - vanishing.activity(usual, size), due
         )
 
-    def _take_roots(self, state: State, factors: list[Factor], due: Tensor) -> None:
+    def _take_roots(self, state: State, factors: list[Factor], due: Tensor, count: Tensor) -> None:
         # The factors hold an absolute epsilon already. A relative one is added here.
         absolute, relative = (
             self.epsilon(state),
@@ -180,22 +188,26 @@ class ShampooPreconditioner:
         relative = xp.where(due & (absolute == 0), relative, xp.zeros_like(relative))
         absolute = absolute * backend.cast(due, self.dtype)
         refresh = functools.partial(roots.refresh, squared=self._squared)
-        for size, group in self._by_size(factors):
+
+        def renew(size: int, group: list[Factor]) -> None:
             dtype, owners = group[0].root.dtype, np.concatenate([f.owners for f in group])
             sides = [factor.side for factor in group for _ in factor.owners]
             lengths, _, sizes = np.array(sides).T[:, :, None, None]
             held = _of_blocks(absolute, owners, dtype)
             added = _of_blocks(relative, owners, dtype) / backend.constant(lengths, dtype)
-            statistics, previous = (
+            previous, statistics = (
                 blocks.concatenate([blocks.enlarged(state[v], size) for v in variables])
-                for variables in zip(*((f.statistics, f.root) for f in group), strict=True)
+                for variables in zip(*((f.root, f.statistics) for f in group), strict=True)
             )
             # The rows that enlarge a block stand apart from its real ones.
             diagonal = added + held * backend.constant(np.arange(size) >= sizes, dtype)
-            statistics = statistics + diagonal * blocks.identity(statistics)
-            new, failed = state.shared(refresh, statistics, previous, held + added)
+            new, failed = state.shared(refresh, previous, statistics, diagonal, held + added)
             state.count(self._failures, failed)
             blocks.assign_pooled(state, [factor.root for factor in group], new)
+
+        for size, group in self._by_size(factors):
+            writes = [self._failures, *(factor.root for factor in group)]
+            state.sequentially(functools.partial(renew, size, group), writes, count)
 
     def _by_size(self, factors: list[Factor]) -> Iterator[tuple[int, list[Factor]]]:
         """Group the factors whose roots can be taken in one call, which saves compiling."""
