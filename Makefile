@@ -1,10 +1,9 @@
-# Each target sets up its own virtual environment. Only Python and make are needed.
-PYTHON ?= python3
+# Each target sets up its own virtual environment. Only make and Python 3.14 are needed.
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --no-compile
-# The oldest Keras that pyproject.toml admits, and the one that KerasHub and KerasCV need.
-OLDEST = $(VENV)/oldest-keras
+# The oldest Keras that pyproject.toml admits, which KerasHub and KerasCV need.
 HUB = $(VENV)/hub-keras
 # One thread a process: the backends run side by side, and spinning threads slow each other.
 PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -p no:cacheprovider
@@ -12,7 +11,7 @@ JOBS ?= 3
 # The tests start many processes, and each would compile the backends' source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs test-tensorflow test-jax test-torch test-oldest test-hub test-oldest-backends
+.PHONY: demo test lint docs test-tensorflow test-jax test-torch test-oldest test-hub
 
 demo: $(VENV)/bench.installed
 	$(BIN)/keras-lrr compare
@@ -31,30 +30,17 @@ docs: $(VENV)/dev.installed
 test-tensorflow test-jax test-torch: $(VENV)/dev.installed
 	KERAS_BACKEND=$(@:test-%=%) $(PYTEST) -m "not hub"
 
-test-oldest: $(OLDEST)
-	PYTHONPATH=$(abspath $(OLDEST)) KERAS_BACKEND=tensorflow $(PYTEST) -m core
+test-oldest: $(HUB)
+	PYTHONPATH=$(abspath $(HUB)) KERAS_BACKEND=tensorflow $(PYTEST) -m core
 
 test-hub: $(HUB)
 	PYTHONPATH=$(abspath $(HUB)) KERAS_BACKEND=torch $(PYTEST) -m hub
-
-test-oldest-backends:
-	$(PYTHON) -m venv $(VENV)-oldest
-	$(VENV)-oldest/bin/python -m pip install --quiet --editable '.[cli]' hypothesis pytest tensorboard \
-		keras==3.12.0 tensorflow-cpu==2.18.0 jax==0.5.0 torch==2.6.0 pillow==11.1.0
-	for backend in torch jax tensorflow; do \
-		KERAS_BACKEND=$$backend $(VENV)-oldest/bin/python -m pytest -q tests/optimizers tests/data \
-			--ignore tests/optimizers/test_peers.py --ignore tests/data/test_data_tfds.py || exit; \
-	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
 	$(PIP) --editable '.[$*]'
-	touch $@
-
-$(OLDEST): $(VENV)/dev.installed
-	$(PIP) --no-deps --upgrade --target $@ keras==3.12.0
 	touch $@
 
 $(HUB): $(VENV)/dev.installed

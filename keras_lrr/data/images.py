@@ -5,15 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 
 from keras_lrr.data import memory
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 Shape = tuple[int, int, int]
 Box = tuple[float, float, float, float]
@@ -94,9 +90,9 @@ def resize(image: np.ndarray, box: Box, shape: Shape, *, bicubic: bool = True) -
     return np.stack([resample(image[..., channel]) for channel in range(shape[2])], axis=-1)
 
 
-def in_threads(function: Callable[[T], R], items: Iterable[T], group: int = 8) -> Iterator[R]:
+def in_threads[T, R](function: Callable[[T], R], items: Iterable[T], group: int = 8) -> Iterator[R]:
     """Map in order on every core, reading only a little ahead. Pillow releases the GIL."""
-    workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = os.process_cpu_count()
     remaining = iter(items)
     with ThreadPoolExecutor(workers) as pool:
         while ahead := list(islice(remaining, 1024)):

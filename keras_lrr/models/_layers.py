@@ -1,11 +1,11 @@
 """Keras layers set up as PyTorch's are by default, since the papers' figures come from PyTorch."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 from keras import initializers, layers
 
-Tensor: TypeAlias = Any
+type Tensor = Any
 
 # Stated on every layer, so that `image_data_format` in a user's keras.json changes nothing.
 FORMAT = "channels_last"

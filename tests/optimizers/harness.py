@@ -104,9 +104,9 @@ def stepper(optimizer, variables, mode="eager"):
 def float64_enabled():
     if BACKEND != "jax":
         return contextlib.nullcontext()
-    import jax.experimental
+    import jax
 
-    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64()
+    return jax.enable_x64()
 
 
 def variables_of(weights, dtype="float32"):

@@ -55,7 +55,6 @@ def test_swap_ema_weights_validates_on_the_averages(name, dtype):
 
 
 @harness.on_torch
-@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs a newer Keras")
 def test_multi_optimizer(tmp_path):
     def parts():
         return make("ShampooW"), make("WuCAdam")

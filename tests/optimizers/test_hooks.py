@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import tomllib
 from pathlib import Path
 
 import harness
@@ -40,14 +39,6 @@ def test_the_private_parts_of_keras_exist():
     [weight] = hooks.trained_variables(optimizer)
     assert BACKEND != "torch" or hooks.value_reader(weight)(weight) is weight.value
     assert keras.optimizers.LossScaleOptimizer.load_own_variables.__wrapped__
-
-
-def test_a_backend_that_is_too_old_gets_a_message():
-    with pytest.raises(ImportError, match=r"needs torch 2\.6 or later, and 2\.5\.1\+cpu is"):
-        _backend.check_version("torch", "2.5.1+cpu")
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))
-    for name, (major, minor) in _backend.OLDEST.items():
-        assert project["project"]["optional-dependencies"][name] == [f"{name}>={major}.{minor}"]
 
 
 @on_torch

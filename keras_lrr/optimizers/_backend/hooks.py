@@ -196,6 +196,6 @@ def extend_wrappers(method: str, extension: Callable[..., Any]) -> None:
 
         return call
 
-    for name in ("LossScaleOptimizer", "MultiOptimizer"):
-        if hasattr(wrapper := getattr(keras.optimizers, name, None), method):
+    for wrapper in (keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer):
+        if hasattr(wrapper, method):
             setattr(wrapper, method, extended(getattr(wrapper, method)))

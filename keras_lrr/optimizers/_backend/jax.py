@@ -18,14 +18,6 @@ def _widen(x: Tensor) -> Tensor:
     return x.astype("float32") if x.dtype in (jnp.float16, jnp.bfloat16) else x
 
 
-def _shard_map(function: Callable[..., Any], **specs: Any) -> Callable[..., Any]:
-    if hasattr(jax, "shard_map"):
-        return jax.shard_map(function, **specs, check_vma=False)
-    from jax.experimental.shard_map import shard_map
-
-    return shard_map(function, **specs, check_rep=False)
-
-
 class State(base.State):
     def __init__(self, variables: list[Variable], values: list[Tensor]) -> None:
         self.values = dict(zip(map(id, variables), values, strict=True))
@@ -67,7 +59,9 @@ class State(base.State):
         extra = [(0, -count % mesh.size)]
         padded = [jnp.pad(x, extra + [(0, 0)] * (x.ndim - 1), "edge") for x in batches]
         by_block = jax.sharding.PartitionSpec(mesh.axis_names)
-        results = _shard_map(function, mesh=mesh, in_specs=by_block, out_specs=by_block)(*padded)
+        results = jax.shard_map(
+            function, mesh=mesh, in_specs=by_block, out_specs=by_block, check_vma=False
+        )(*padded)
         whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
         return [jax.lax.with_sharding_constraint(x, whole)[:count] for x in results]
 

@@ -32,12 +32,6 @@ def _is_accelerated(x: Tensor) -> bool:
     return bool(x.is_cuda)
 
 
-def _precision_settings() -> list[Any]:
-    """Return the objects whose `fp32_precision` governs products, from torch 2.9 on."""
-    settings = (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
-    return [setting for setting in settings if hasattr(setting, "fp32_precision")]
-
-
 class State(base.State):
     def __init__(self, value_of: Callable[[Variable], Tensor]) -> None:
         self._value_of = value_of
@@ -170,7 +164,7 @@ class Backend(base.Backend):
             for device in ("cpu", "cuda", "mps", "xpu"):
                 if torch.is_autocast_enabled(device):
                     undo.enter_context(torch.autocast(device, enabled=False))
-            settings = _precision_settings()
+            settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
             if lowered := [s for s in settings if s.fp32_precision not in ("none", "ieee")]:
                 for setting in settings:
                     undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
