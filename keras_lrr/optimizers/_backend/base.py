@@ -51,11 +51,14 @@ def real(gradient: Any) -> Any:
 
 
 def eigh_on_host(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Decompose a batch with NumPy. A matrix that does not converge gives NaN."""
+    """Decompose a batch with LAPACK. A matrix that does not converge gives NaN."""
+    # NumPy would work in float64, which takes twice as long. Importing SciPy can wait until now.
+    from scipy import linalg
+
     values, vectors = np.full_like(matrices[:, 0], np.nan), np.full_like(matrices, np.nan)
     for i, matrix in enumerate(matrices):
         with _LAPACK, contextlib.suppress(np.linalg.LinAlgError):
-            values[i], vectors[i] = np.linalg.eigh(matrix)
+            values[i], vectors[i] = linalg.eigh(matrix, driver="evd", check_finite=False)
     return values, vectors
 
 

@@ -321,6 +321,8 @@ class Backend(base.Backend):
         return not tf.config.list_logical_devices("GPU")
 
     def _loop(self, turn: Callable[..., Blocks], blocks: Tensor, flags: Tensor) -> Blocks:
+        if not _in_xla():
+            blocks, flags = (tf.raw_ops.DeepCopy(x=x) for x in (blocks, flags))
         _, blocks, flags = tf.while_loop(
             lambda i, *_: i < blocks.shape[0],
             lambda i, *both: (i + 1, *turn(i, *both)),
@@ -333,12 +335,15 @@ class Backend(base.Backend):
         return tf.gather(x, tf.reshape(i, [1]))
 
     def _with_block(self, x: Tensor, i: Tensor, block: Tensor) -> Tensor:
-        return tf.tensor_scatter_nd_update(x, tf.reshape(i, [1, 1]), block)
+        if _in_xla():
+            return tf.tensor_scatter_nd_update(x, tf.reshape(i, [1, 1]), block)
+        # Scattering would copy all the blocks for each one. This overwrites `_loop`'s own copy.
+        return tf.raw_ops.InplaceUpdate(x=x, i=tf.reshape(i, [1]), v=block)
 
     def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not self.on_cpu():
             return tf.linalg.eigh(x)
-        # TensorFlow's CPU kernel is several times slower than NumPy's LAPACK.
+        # TensorFlow's CPU kernel is several times slower than LAPACK.
         values, vectors = tf.numpy_function(base.eigh_on_host, [x], [x.dtype] * 2, stateful=False)
         return tf.ensure_shape(values, x.shape[:-1]), tf.ensure_shape(vectors, x.shape)
 
