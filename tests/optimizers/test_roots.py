@@ -79,3 +79,16 @@ def test_the_graph_holds_no_constant_of_a_blocks_size():
     step = tf.function(lambda g: optimizer.apply([g], [weight]), autograph=False)
     graph = step.get_concrete_function(tf.TensorSpec(weight.shape)).graph
     assert graph.as_graph_def().ByteSize() < 4 * 300**2
+
+
+@pytest.mark.backend("tensorflow")
+def test_taking_roots_block_by_block_leaves_values_read_earlier_alone():
+    weights, history = harness.problem([(256, 2)] * 2, steps=2)
+    optimizer, variables = keras_lrr.ShampooW(), harness.variables_of(weights)
+    harness.train(optimizer, variables, history[:1])
+    [root] = [v for v in optimizer.variables if v.name == "left_root_0"]
+    # A tensor that is read from a variable shares its memory.
+    read, expected = root.value.value(), harness.array(root).copy()
+    harness.train(optimizer, variables, history[1:])
+    np.testing.assert_array_equal(read, expected)
+    assert (harness.array(root) != expected).any((1, 2)).all()
