@@ -88,7 +88,7 @@ def test_taking_roots_block_by_block_leaves_values_read_earlier_alone():
     harness.train(optimizer, variables, history[:1])
     [root] = [v for v in optimizer.variables if v.name == "left_root_0"]
     # A tensor that is read from a variable shares its memory.
-    read, expected = root.value.value(), harness.array(root).copy()
+    read, expected = root.value.value(), harness.array(root)
     harness.train(optimizer, variables, history[1:])
     np.testing.assert_array_equal(read, expected)
     assert (harness.array(root) != expected).any((1, 2)).all()
