@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import keras
 
 from keras_lrr import _checks
-from keras_lrr.optimizers._backend import Tensor, Variable, backend
+from keras_lrr.optimizers._backend import Tensor, Variable, backend, xp
 from keras_lrr.optimizers._core.settings import Check
 from keras_lrr.optimizers._core.step import Step
 from keras_lrr.optimizers._core.variables import filled, label
@@ -16,8 +16,6 @@ from keras_lrr.optimizers._matrix.layout import Batch, Partitions
 from keras_lrr.optimizers._matrix.optimizer import MatrixOptimizer, run_batch, stacked_gradients
 from keras_lrr.optimizers._matrix.shampoo_preconditioner import ShampooPreconditioner
 from keras_lrr.optimizers.adagradw import Rescheduled
-
-xp = backend.xp
 
 #: The most memory that factors and roots may take with `block_size=None`.
 WHOLE_FACTOR_LIMIT_GIB = 4
@@ -182,9 +180,18 @@ class ShampooW(Rescheduled, MatrixOptimizer):
         t, given = backend.take(step.updates(), positions), step.given(positions)
         statistics_due = (t < self.statistics_interval) | (t % self.statistics_interval == 0)
         roots_due = ((t < self.root_interval) & (t & (t - 1) == 0)) | (t % self.root_interval == 0)
-        gradients = {batch: functools.partial(self._gradient, step, batch) for batch in batches}
         due = statistics_due & given, roots_due & given
-        self._preconditioner.refresh(step.state, gradients, t, *due, self.statistics_interval)
+
+        def refresh(step: Step, t: Tensor, statistics: Tensor, roots: Tensor) -> None:
+            gradients = {batch: functools.partial(self._gradient, step, batch) for batch in batches}
+            interval = self.statistics_interval
+            self._preconditioner.refresh(step.state, gradients, t, statistics, roots, interval)
+
+        reads, writes = self._preconditioner.used_by_refresh(batches)
+        reads += [] if self.decoupled else [step.weights[i] for i in positions]
+        catch_up = functools.partial(step.on_host, refresh, (t, *due), reads, writes)
+        # A GPU stops to ask the host at each condition, so an ordinary step meets only one.
+        step.state.when(backend.scalars.any(due[0] | due[1]), catch_up, writes)
 
     def _update_matrices(self, step: Step, batches: list[Batch]) -> None:
         positions, dtype = self._preconditioner.positions, self._preconditioner.dtype

@@ -104,5 +104,5 @@ def test_what_tensorflow_compiles_on_a_cpu(name, mode, compiles, uses_numpy):
     operations = {node.op for f in functions for node in f.node_def}
     compiled = {node.op for f in functions if f.attr["_XlaMustCompile"].b for node in f.node_def}
     assert ("AssignVariableOp" in compiled) == compiles
-    assert ("PyFuncStateless" in operations) == uses_numpy
+    assert ("EagerPyFunc" in operations) == uses_numpy
     assert "SelfAdjointEigV2" not in operations

@@ -1,10 +1,13 @@
 """The contract, part 5: a run that is saved and continued equals an unbroken one."""
 
+import itertools
 import json
+import signal
 import warnings
 
 import harness
 import keras
+import numpy as np
 import pytest
 import saved_models
 from harness import (
@@ -102,6 +105,55 @@ def test_backup_and_restore(name, tmp_path):
     fit(unbroken, DATA)
     assert len(fit(resumed, DATA, epochs=2, callbacks=[backup()])["loss"]) == 1
     assert_close(snapshot(resumed), snapshot(unbroken), atol=0, rtol=0)
+
+
+class Interrupting(keras.Layer):
+    """Sends Ctrl-C from inside one training step."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.steps = itertools.count(-step)
+
+    def call(self, x, training=False):
+        import jax
+
+        if training:
+            jax.debug.callback(lambda: next(self.steps) or signal.raise_signal(signal.SIGINT))
+        return x
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize(("name", "step"), [("AutoShampoo", 0), ("ShampooW", 2)])
+def test_ctrl_c_during_a_step_leaves_the_weights_of_that_step(name, step):
+    def model_for(step):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), Interrupting(step)])
+        model.compile(make(name), "mse")
+        return model
+
+    x, options = np.linspace(0, 1, 18).reshape(6, 3), {"batch_size": 1, "shuffle": False}
+    stopped, whole, handler = model_for(step), model_for(-1), signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        stopped.fit(x, x[:, :2], verbose=0, **options)
+    whole.fit(x[: step + 1], x[: step + 1, :2], verbose=0, **options)
+    assert_close(snapshot(stopped), snapshot(whole), atol=0, rtol=0)
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.backend("jax")
+def test_a_second_ctrl_c_ends_a_wait_for_data():
+    def stuck():
+        signal.raise_signal(signal.SIGINT)
+        reached.append("first")
+        signal.raise_signal(signal.SIGINT)
+        reached.append("second")
+        yield
+
+    model, reached = small_model(make("AdaGradW")), []
+    model.make_train_function()
+    with pytest.raises(KeyboardInterrupt):
+        model.train_function(([], [], [], []), stuck())
+    assert reached == ["first"]
 
 
 @harness.on_torch

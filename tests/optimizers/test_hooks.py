@@ -48,13 +48,13 @@ def test_autocast_and_reduced_precision_change_nothing(name, monkeypatch):
 
     weights, history = problem([(70, 70), (3,)], steps=4)
     plain = train(make(name), variables_of(weights), history)
-    seen, matmul = set(), _backend.backend.matmul
+    seen, matmul = set(), _backend.native.matmul
 
     def spy(x, y):
         seen.add(torch.get_float32_matmul_precision())
         return matmul(x, y)
 
-    monkeypatch.setattr(_backend.backend, "matmul", spy)
+    monkeypatch.setattr(_backend.native, "matmul", spy)
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast("cpu", torch.bfloat16):
@@ -80,9 +80,9 @@ def test_every_product_asks_for_full_precision(name):
 def test_the_product_that_a_gpu_takes_under_xla(monkeypatch):
     import tensorflow as tf
 
-    monkeypatch.setattr(_backend.backend, "on_cpu", lambda: False)
+    monkeypatch.setattr(_backend.native, "on_cpu", lambda: False)
     x, y = problem([(2, 3, 4), (2, 4, 5)])[0]
-    product = tf.function(_backend.backend.matmul, jit_compile=True)
+    product = tf.function(_backend.native.matmul, jit_compile=True)
     assert_close([product(x, y)], [x @ y])
     assert "highest" in product.experimental_get_compiler_ir(x, y)().lower()
 

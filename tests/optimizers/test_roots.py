@@ -8,14 +8,15 @@ import pytest
 from keras import ops
 
 import keras_lrr
+from keras_lrr.optimizers import _backend
 from keras_lrr.optimizers._matrix import roots as _roots
 
 
 @pytest.fixture(params=["eigh", "newton"])
 def refresh(request, monkeypatch):
-    if request.param == "eigh" and _roots.backend.prefers_newton():
+    if request.param == "eigh" and _backend.native.prefers_newton():
         pytest.skip("This device does not use eigh.")
-    monkeypatch.setattr(_roots.backend, "prefers_newton", lambda: request.param == "newton")
+    monkeypatch.setattr(_backend.native, "prefers_newton", lambda: request.param == "newton")
 
     def call(matrices, epsilon):
         matrices = ops.array(np.array(matrices, "float32"))
@@ -82,7 +83,9 @@ def test_the_graph_holds_no_constant_of_a_blocks_size():
 
 
 @pytest.mark.backend("tensorflow")
-def test_taking_roots_block_by_block_leaves_values_read_earlier_alone():
+@pytest.mark.parametrize("on_host", [True, False])
+def test_taking_roots_in_place_leaves_values_read_earlier_alone(on_host, monkeypatch):
+    monkeypatch.setattr(_backend.native, "shares_memory_with_host", lambda: on_host)
     weights, history = harness.problem([(256, 2)] * 2, steps=2)
     optimizer, variables = keras_lrr.ShampooW(), harness.variables_of(weights)
     harness.train(optimizer, variables, history[:1])

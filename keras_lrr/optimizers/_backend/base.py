@@ -2,15 +2,13 @@
 
 A step is written once, as ordinary code that reads and writes variables through a `State`.
 TensorFlow and JAX trace and compile it. Torch runs it as it stands, with Python numbers for
-scalars, and the operations marked "consumes" then overwrite their first argument: use only
-the value that they return.
+scalars, and so does NumPy for the parts in `State.on_host`. The operations marked "consumes" then
+overwrite their first argument: use only the value that they return.
 """
 
 import contextlib
-import functools
 import itertools
 import math
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
@@ -25,11 +23,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: A value that no count of steps ever has, though XLA cannot know that.
 NEVER = -(2**30)
-# Fewer offsets than these are not worth hiding. A row's kernel takes longer to compile than a
-# piece's, which only copies.
-_FEW_ROWS, _FEW_PIECES = 4, 16
-# LAPACK uses every core by itself, so calls from several threads only slow each other.
-_LAPACK = threading.Lock()
 
 
 class Rows(NamedTuple):
@@ -48,18 +41,6 @@ def real(gradient: Any) -> Any:
     if "complex" in str(getattr(gradient, "dtype", "")):
         raise ValueError(f"Gradients must be real. Received: dtype={gradient.dtype}")
     return gradient
-
-
-def eigh_on_host(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Decompose a batch with LAPACK. A matrix that does not converge gives NaN."""
-    # NumPy would work in float64, which takes twice as long. Importing SciPy can wait until now.
-    from scipy import linalg
-
-    values, vectors = np.full_like(matrices[:, 0], np.nan), np.full_like(matrices, np.nan)
-    for i, matrix in enumerate(matrices):
-        with _LAPACK, contextlib.suppress(np.linalg.LinAlgError):
-            values[i], vectors[i] = linalg.eigh(matrix, driver="evd", check_finite=False)
-    return values, vectors
 
 
 class State:
@@ -103,6 +84,19 @@ class State:
         """
         action()
 
+    def on_host(
+        self,
+        action: Callable[..., None],
+        inputs: Sequence[Any],
+        reads: list[Variable],
+        writes: list[Variable],
+    ) -> None:
+        """Call `action(state, *inputs)`, in NumPy if that saves compiling and moves no memory.
+
+        It uses no tensors but those in `inputs`, and no variables but `reads` and `writes`.
+        """
+        action(self, *inputs)
+
     def once_for_all(self, action: Callable[[], None]) -> None:
         """Run `action`, whose results are the same on every replica, without repeating its work."""
         action()
@@ -142,26 +136,23 @@ class State:
     def scatter(self, variables: list[Variable], flat: Tensor) -> None:
         """Assign consecutive pieces of a vector: the reverse of `Backend.join`."""
         sizes = [math.prod(variable.shape) for variable in variables]
-        starts: Sequence[Tensor] = [0, *itertools.accumulate(sizes[:-1])]
-        if len(starts) >= _FEW_PIECES:
-            previous = {b: a for a, b in itertools.pairwise(starts) if a < b}
-            starts = self._hidden(starts, previous.__getitem__)
-        for variable, start, size in zip(variables, starts, sizes, strict=True):
-            self[variable] = self._reshape(self._slice(flat, start, size), variable.shape)
+        for variable, piece in zip(variables, self.pieces(flat, sizes), strict=True):
+            self[variable] = self._reshape(piece, variable.shape)
 
     def rows(self, tensors: Sequence[Tensor], indices: Sequence[int]) -> list[list[Tensor]]:
         """For each index, return that row of every tensor. A scalar stands for equal rows."""
-        if len(indices) >= _FEW_ROWS:
-            # Each index comes from itself without its lowest set bit. In one long chain, the
-            # last rows would come so late that their weights' state had left the cache.
-            indices = self._hidden(indices, lambda i: i & (i - 1))
         return [
             [
                 self._reshape(self._slice(x, i, 1), x.shape[1:]) if is_vector(x) else x
                 for x in tensors
             ]
-            for i in indices
+            for i in self._hidden_rows(indices)
         ]
+
+    def pieces(self, x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        """Return consecutive pieces of x, which have these lengths along its first axis."""
+        starts = self._hidden_starts([0, *itertools.accumulate(sizes[:-1])])
+        return [self._slice(x, start, size) for start, size in zip(starts, sizes, strict=True)]
 
     def spread(
         self, vectors: Sequence[Tensor], owners: list[int], sizes: list[int]
@@ -170,34 +161,21 @@ class State:
         indices = np.repeat(np.array(owners, "int32"), sizes)
         return [self._take(x, indices) if is_vector(x) else x for x in vectors]
 
-    def _hidden(self, offsets: Sequence[int], source: Callable[[int], int]) -> Sequence[Tensor]:
-        """Return the same numbers in a form that XLA cannot see through, if that saves time.
+    # On a CPU, XLA compiles each distinct kernel once. With constant offsets, the kernels of layers
+    # that are otherwise alike would all differ, and compiling would grow with depth. These return
+    # the same numbers in a form that it cannot see through, where that saves time.
 
-        On a CPU it compiles each distinct kernel once. With constant offsets, the kernels of
-        layers that are otherwise alike would all differ, and compiling would grow with depth.
-        Each number is computed from the smaller one that `source` gives for it. That takes one
-        kernel for each distinct difference.
-        """
-        if (zero := self._hidden_zero()) is None:
-            return offsets
-        limit = zero + 2**30
+    def _hidden_rows(self, indices: Sequence[int]) -> Sequence[Tensor]:
+        return indices
 
-        @functools.cache
-        def hide(offset: int) -> Tensor:
-            value = hide(source(offset)) + (offset - source(offset)) if offset else zero
-            # XLA would fold a chain of sums, but it computes a remainder once and keeps it.
-            return self._remainder(value, limit)
+    def _hidden_starts(self, starts: Sequence[int]) -> Sequence[Tensor]:
+        return starts
 
-        return list(map(hide, offsets))
+    def _slice(self, x: Tensor, start: Tensor, size: int) -> Tensor:
+        return x[start : start + size]
 
-    def _hidden_zero(self) -> Tensor | None:
-        """Return an int32 zero that is known only when the step runs, or None off a CPU."""
-        return None
-
-    _slice: Callable[[Tensor, Tensor, int], Tensor]
     _take: Callable[[Tensor, np.ndarray], Tensor]
     _reshape: Callable[[Tensor, Sequence[int]], Tensor]
-    _remainder: Callable[[Tensor, Tensor], Tensor]
 
 
 StepFunction = Callable[[State, list[Any], Tensor, Tensor], None]
@@ -281,6 +259,9 @@ class Backend:
         """Return an identity matrix that is computed, since graphs copy a constant many times."""
         return self.xp.eye(size, dtype=dtype)
 
+    def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return self.xp.zeros(shape, dtype)
+
     def cast(self, values: Tensor, dtype: str) -> Tensor:
         """Return a tensor of `dtype`, from a tensor or from a result of `scalars`."""
         return self.scalar(values, dtype)
@@ -316,7 +297,7 @@ class Backend:
     def add_to_diagonals(self, x: Tensor, amounts: Tensor) -> Tensor:
         """x + amounts·I for the matrices in the last two axes.
 
-        `amounts` has x's rank, with a length of 1 in the last axis but one.
+        `amounts` has x's rank, with a length of 1 in the last axis but one. Consumes x.
         """
         return x + amounts * self.eye(x.shape[-1], keras.backend.standardize_dtype(x.dtype))
 
@@ -344,6 +325,14 @@ class Backend:
     matmul = staticmethod(ops.matmul)
     #: A matrix whose decomposition fails gives NaN.
     eigh = staticmethod(ops.eigh)
+
+    def eigh_above(self, matrices: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
+        """`eigh` for matrices with no eigenvalue below `floor`. It may omit those equal to it."""
+        return self.eigh(matrices)
+
+    def add_matmul(self, total: Tensor, x: Tensor, y: Tensor, scale: Tensor) -> Tensor:
+        """total + scale·x·y for batches of matrices. Consumes `total`."""
+        return self.add_scaled(total, self.matmul(x, y), scale)
 
     def add_scaled(self, total: Tensor, x: Tensor, scale: Tensor) -> Tensor:
         """total + scale·x. Consumes `total`."""

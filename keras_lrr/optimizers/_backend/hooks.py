@@ -47,6 +47,20 @@ def layout_of(variable: Variable) -> Any:
     return getattr(variable, "_layout", None)
 
 
+def memory_of(tensor: Any) -> Any:
+    """Return an array that shares the memory of an eager TensorFlow tensor, and can write to it."""
+    if tensor.shape.rank:
+        return tensor._numpy()
+    # A scalar would come as a copy. Reshaping shares the memory.
+    return keras.ops.reshape(tensor, (1,))._numpy().reshape(())
+
+
+def hold_jax_state(model: keras.Model, state: Sequence[Any]) -> None:
+    """Put the values that a training step takes or returns where `jax_state_sync` finds them."""
+    kinds = ("trainable", "non_trainable", "optimizer", "metrics")
+    vars(model)["_jax_state"] = {f"{k}_variables": x for k, x in zip(kinds, state, strict=True)}
+
+
 def value_reader(counter: Variable) -> Callable[[Variable], Any]:
     """Return the quickest way to a variable's tensor. `counter` shows if a scope replaces them.
 
@@ -180,6 +194,24 @@ class HookedOptimizer(keras.optimizers.Optimizer):
         self._restore_values(restored_tensors)
 
 
+def _is_ours(optimizer: Any) -> bool:
+    return any(isinstance(inner, HookedOptimizer) for inner in inner_optimizers(optimizer))
+
+
+def extend_train_functions(extension: Callable[..., Any]) -> None:
+    """Have a model that is compiled with one of ours train with `extension(model, function)`."""
+    original = keras.Model.make_train_function
+
+    @functools.wraps(original)
+    def make(model: keras.Model, force: bool = False) -> None:
+        before = model.train_function
+        original(model, force)
+        if model.train_function is not before and _is_ours(model.optimizer):
+            model.train_function = extension(model, model.train_function)
+
+    keras.Model.make_train_function = make
+
+
 def extend_wrappers(method: str, extension: Callable[..., Any]) -> None:
     """Have Keras's wrappers call `extension(original, wrapper, argument)` if they wrap one of ours.
 
@@ -190,7 +222,7 @@ def extend_wrappers(method: str, extension: Callable[..., Any]) -> None:
     def extended(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def call(wrapper: Any, argument: Any) -> Any:
-            if any(isinstance(inner, HookedOptimizer) for inner in inner_optimizers(wrapper)):
+            if _is_ours(wrapper):
                 return extension(original, wrapper, argument)
             return original(wrapper, argument)
 

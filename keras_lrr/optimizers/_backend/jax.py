@@ -9,8 +9,9 @@ import jax
 import keras
 import numpy as np
 from jax import numpy as jnp
+from jax.experimental.buffer_callback import buffer_callback
 
-from keras_lrr.optimizers._backend import base, hooks
+from keras_lrr.optimizers._backend import base, hooks, host, jax_interrupts
 from keras_lrr.optimizers._backend.base import Blocks, StepFunction, Tensor, Variable
 
 
@@ -51,6 +52,38 @@ class State(base.State):
         else:
             action()
 
+    def update_all(
+        self, rule: Callable[..., Any], jobs: list[tuple[list[Variable], Tensor]]
+    ) -> None:
+        # A rule is a loop for each output. Run together, the later ones read from the cache.
+        for variables, tensor in jobs:
+            action = functools.partial(self.update, rule, variables, tensor)
+            self.sequentially(action, variables, self._batches())
+
+    def on_host(
+        self,
+        action: Callable[..., None],
+        inputs: Sequence[Any],
+        reads: list[Variable],
+        writes: list[Variable],
+    ) -> None:
+        if not backend.shares_memory_with_host():
+            return super().on_host(action, inputs, reads, writes)
+        keys = [id(variable) for variable in (*writes, *reads)]
+
+        def call(context: Any, results: list[Any], *values: Any, inputs: Any) -> None:
+            arrays = dict(zip(keys, (*results, *values[len(results) :]), strict=True))
+            host.run(action, lambda v: np.asarray(arrays[id(v)]), jax.tree.map(np.asarray, inputs))
+
+        values = [self.values[key] for key in keys]
+        results = buffer_callback(
+            call,
+            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values[: len(writes)]],
+            vmap_method="sequential",
+            input_output_aliases={i: i for i in range(len(writes))},
+        )(*values, inputs=inputs)
+        self.values.update(zip(keys, results, strict=False))
+
     def shared(self, function: Callable[..., Any], *batches: Tensor) -> Sequence[Tensor]:
         distribution, count = keras.distribution.distribution(), batches[0].shape[0]
         if distribution is None or (mesh := distribution.device_mesh.backend_mesh).size == 1:
@@ -65,19 +98,32 @@ class State(base.State):
         whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
         return [jax.lax.with_sharding_constraint(x, whole)[:count] for x in results]
 
-    def _hidden_zero(self) -> Tensor | None:
-        batches = next(iter(self.values.values()))
-        return (batches == base.NEVER).astype("int32") if backend.on_cpu() else None
+    def _batches(self) -> Tensor:
+        """Return the count of batches, which is the optimizer's first variable."""
+        return next(iter(self.values.values()))
+
+    def _hidden_rows(self, indices: Sequence[int]) -> Sequence[Tensor]:
+        return self._hidden(indices) if len(indices) > 1 else indices
+
+    def _hidden_starts(self, starts: Sequence[int]) -> Sequence[Tensor]:
+        # A piece's kernel only copies, so a few of them are quick to compile.
+        return self._hidden(starts) if len(starts) >= 8 else starts
+
+    def _hidden(self, offsets: Sequence[int]) -> Sequence[Tensor]:
+        if not backend.on_cpu():
+            return offsets
+        never, numbers = self._batches() == base.NEVER, np.array(offsets, "uint32")
+        return list(jax.lax.cond(never, lambda: list(numbers + 1), lambda: list(numbers)))
 
     def _slice(self, x: Tensor, start: Tensor, size: int) -> Tensor:
         if isinstance(start, int):
             return jax.lax.slice_in_dim(x, start, start + size)
-        return jax.lax.dynamic_slice_in_dim(x, start.astype("uint32"), size)
+        return jax.lax.dynamic_slice_in_dim(x, start, size)
 
     def _take(self, x: Tensor, indices: np.ndarray) -> Tensor:
         return backend.take(x, indices)
 
-    _reshape, _remainder = staticmethod(jax.lax.reshape), staticmethod(jax.lax.rem)
+    _reshape = staticmethod(jax.lax.reshape)
 
 
 class Backend(base.Backend):
@@ -136,6 +182,9 @@ class Backend(base.Backend):
     def eye(self, size: int, dtype: str) -> Tensor:
         return jnp.eye(size, dtype=jax.dtypes.canonicalize_dtype(dtype))
 
+    def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return jnp.zeros(shape, jax.dtypes.canonicalize_dtype(dtype))
+
     def take(self, x: Tensor, indices: np.ndarray) -> Tensor:
         return x.at[indices].get(mode="promise_in_bounds")
 
@@ -147,6 +196,9 @@ class Backend(base.Backend):
 
     def on_cpu(self) -> bool:
         return jax.default_backend() == "cpu"
+
+    def shares_memory_with_host(self) -> bool:
+        return self.on_cpu() and keras.distribution.distribution() is None
 
     def prefers_newton(self) -> bool:
         # A GPU's float32 `eigh` is several times less accurate than LAPACK's.
@@ -171,3 +223,4 @@ class Backend(base.Backend):
 
 
 backend = Backend()
+hooks.extend_train_functions(jax_interrupts.protected)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_lrr.optimizers._backend import base, hooks
+from keras_lrr.optimizers._backend import base, hooks, host, lapack
 from keras_lrr.optimizers._backend.base import (
     Blocks,
     Function,
@@ -110,6 +111,40 @@ class State(base.State):
             action()
             self._writes_all = False
 
+    def on_host(
+        self,
+        action: Callable[..., None],
+        inputs: Sequence[Any],
+        reads: list[Variable],
+        writes: list[Variable],
+    ) -> None:
+        if not backend.shares_memory_with_host():
+            return super().on_host(action, inputs, reads, writes)
+        given = {id(variable): self[variable] for variable in reads}, inputs
+        tensors = tf.nest.flatten(given)
+
+        def call(*values: Tensor) -> None:
+            flat = list(map(hooks.memory_of, values[: len(tensors)]))
+            arrays, inputs = tf.nest.pack_sequence_as(given, flat)
+            owned: dict[int, Tensor] = {}
+
+            def array_of(variable: Variable) -> np.ndarray:
+                if (key := id(variable)) not in arrays:
+                    # A tensor that was read from the variable earlier must keep its values.
+                    # Assigning the copy at once frees the old memory.
+                    owned[key] = tf.raw_ops.DeepCopy(x=self.copies[key].value())
+                    self.copies[key].assign(owned[key], read_value=False)
+                    arrays[key] = hooks.memory_of(owned[key])
+                return arrays[key]
+
+            host.run(action, array_of, inputs)
+            # A variable that has ever been read sparsely does not share what is assigned to it.
+            for key, value in owned.items():
+                self.copies[key].assign(value, read_value=False)
+
+        # The handles make TensorFlow keep the call in order with every other use of the variables.
+        tf.py_function(call, tensors + [self.copies[id(v)].handle for v in writes], [])
+
     def shared(self, function: Callable[..., Any], *batches: Tensor) -> Sequence[Tensor]:
         count, replicas = batches[0].shape[0], len(self._devices)
         if replicas == 1 or not self._writes_all:
@@ -186,10 +221,33 @@ class State(base.State):
         columns = [tf.unstack(x) if base.is_vector(x) else x for x in tensors]
         return [[x[i] if isinstance(x, list) else x for x in columns] for i in indices]
 
-    def _hidden_zero(self) -> Tensor | None:
+    def _hidden_rows(self, indices: Sequence[int]) -> Sequence[Tensor]:
+        # Each index comes from itself without its lowest set bit. In one long chain, the last
+        # rows would come so late that their weights' state had left the cache.
+        return self._hidden(indices, lambda i: i & (i - 1)) if len(indices) >= 4 else indices
+
+    def _hidden_starts(self, starts: Sequence[int]) -> Sequence[Tensor]:
+        # A piece's kernel only copies, so a few of them are quick to compile.
+        previous = {b: a for a, b in itertools.pairwise(starts) if a < b}
+        return self._hidden(starts, previous.__getitem__) if len(starts) >= 16 else starts
+
+    def _hidden(self, offsets: Sequence[int], source: Callable[[int], int]) -> Sequence[Tensor]:
+        """Compute each number from the smaller one that `source` gives for it.
+
+        That takes one kernel for each distinct difference. A branch, as on JAX, compiles slower.
+        """
         if not (_in_xla() and backend.on_cpu()):
-            return None
-        return tf.cast(next(iter(self.copies.values())).value() == base.NEVER, tf.int32)
+            return offsets
+        zero = tf.cast(next(iter(self.copies.values())).value() == base.NEVER, tf.int32)
+        limit = zero + 2**30
+
+        @functools.cache
+        def hide(offset: int) -> Tensor:
+            value = hide(source(offset)) + (offset - source(offset)) if offset else zero
+            # XLA would fold a chain of sums, but it computes a remainder once and keeps it.
+            return tf.truncatemod(value, limit)
+
+        return list(map(hide, offsets))
 
     def _slice(self, x: Tensor, start: Tensor, size: int) -> Tensor:
         begin = [start] + [0] * (x.shape.rank - 1)
@@ -198,7 +256,6 @@ class State(base.State):
         return cut(x, begin, [size, *x.shape[1:]])
 
     _take, _reshape = staticmethod(tf.gather), staticmethod(tf.reshape)
-    _remainder = staticmethod(tf.truncatemod)
 
 
 class Backend(base.Backend):
@@ -320,6 +377,9 @@ class Backend(base.Backend):
     def on_cpu(self) -> bool:
         return not tf.config.list_logical_devices("GPU")
 
+    def shares_memory_with_host(self) -> bool:
+        return self.on_cpu() and not _in_xla() and not tf.distribute.has_strategy()
+
     def _loop(self, turn: Callable[..., Blocks], blocks: Tensor, flags: Tensor) -> Blocks:
         if not _in_xla():
             blocks, flags = (tf.raw_ops.DeepCopy(x=x) for x in (blocks, flags))
@@ -344,7 +404,7 @@ class Backend(base.Backend):
         if not self.on_cpu():
             return tf.linalg.eigh(x)
         # TensorFlow's CPU kernel is several times slower than LAPACK.
-        values, vectors = tf.numpy_function(base.eigh_on_host, [x], [x.dtype] * 2, stateful=False)
+        values, vectors = tf.numpy_function(lapack.eigh, [x], [x.dtype] * 2, stateful=False)
         return tf.ensure_shape(values, x.shape[:-1]), tf.ensure_shape(vectors, x.shape)
 
     def matmul(self, x: Tensor, y: Tensor) -> Tensor:

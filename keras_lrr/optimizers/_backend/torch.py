@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import torch
 
-from keras_lrr.optimizers._backend import base, hooks, torch_shards
+from keras_lrr.optimizers._backend import base, hooks, lapack, torch_shards
 from keras_lrr.optimizers._backend.base import Function, StepFunction, Tensor, Variable
 from keras_lrr.optimizers._backend.torch_bundle import Bundle
 
@@ -200,6 +200,9 @@ class Backend(base.Backend):
     def eye(self, size: int, dtype: str) -> Tensor:
         return torch.eye(size, dtype=getattr(torch, dtype), device=self._device)
 
+    def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return torch.zeros(tuple(shape), dtype=getattr(torch, dtype), device=self._device)
+
     def like(self, value: Tensor, other: Tensor) -> float:
         return float(value)
 
@@ -232,7 +235,7 @@ class Backend(base.Backend):
             values, vectors = map(torch.cat, each)
             return values, vectors
         except NotImplementedError:
-            on_host = base.eigh_on_host(x.cpu().numpy())
+            on_host = lapack.eigh(x.cpu().numpy())
             return x.new_tensor(on_host[0]), x.new_tensor(on_host[1])
 
     def on_cpu(self) -> bool:

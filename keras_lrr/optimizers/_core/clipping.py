@@ -5,7 +5,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_lrr.optimizers._backend import Rows, Tensor, backend
+from keras_lrr.optimizers._backend import Rows, Tensor, backend, xp
 
 
 def on_values(function: Callable[[Tensor], Tensor], gradient: Any) -> Any:
@@ -41,7 +41,5 @@ def clip(
         total = backend.norm(backend.stack([ops.cast(norm, widest) for norm in norms]))
         return [_shrink(g, total, global_clipnorm) for g in gradients]
     if clipvalue:
-        return [
-            on_values(lambda x: backend.xp.clip(x, -clipvalue, clipvalue), g) for g in gradients
-        ]
+        return [on_values(lambda x: xp.clip(x, -clipvalue, clipvalue), g) for g in gradients]
     return gradients

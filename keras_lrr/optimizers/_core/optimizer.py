@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from keras_lrr.optimizers._backend import State, Tensor, Variable, backend, hooks
+from keras_lrr.optimizers._backend import State, Tensor, Variable, backend, hooks, xp
 from keras_lrr.optimizers._core.clipping import clip, on_values
 from keras_lrr.optimizers._core.elementwise import Elementwise
 from keras_lrr.optimizers._core.saving import SavedOptimizer
@@ -227,7 +227,7 @@ class RuleOptimizer(SavedOptimizer):
 
         if plan.averages:
             # `SwapEMAWeights` may swap the averages in before the first real update.
-            fresh = backend.xp.all(state[plan.updates] == 0)
+            fresh = xp.all(state[plan.updates] == 0)
             state.when(fresh, start_averages, list(plan.averages.values()))
         state.when((batches + 1) % every == 0, apply_mean, [*self.variables, *plan.weights])
 

@@ -47,6 +47,23 @@ class Step:
         steps = 1 if everyone else self.given(range(len(self.weights)))
         self.state.advance(self.counter, self.iterations, steps)
 
+    def on_host(
+        self,
+        action: Callable[..., None],
+        inputs: Sequence[Tensor],
+        reads: list[Variable],
+        writes: list[Variable],
+    ) -> None:
+        """Call `action(step, *inputs)` through `State.on_host`, with the gradients and decay."""
+
+        def call(state: State, gradients: dict[int, Any], decay: Tensor, *inputs: Tensor) -> None:
+            action(
+                dataclasses.replace(self, state=state, gradients=gradients, decay=decay), *inputs
+            )
+
+        dense = {i: g for i, g in self.gradients.items() if len(self.weights[i].shape) > 1}
+        self.state.on_host(call, (dense, self.decay, *inputs), reads, writes)
+
     def strength(self, positions: Sequence[int], dtype: str) -> Tensor | None:
         """Return λ for these variables joined in one vector, or None if none of them decays."""
         decays = [i in self.decaying for i in positions]

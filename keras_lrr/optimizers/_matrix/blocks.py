@@ -9,10 +9,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_lrr.optimizers._backend import State, Tensor, Variable, backend
+from keras_lrr.optimizers._backend import State, Tensor, Variable, backend, xp
 from keras_lrr.optimizers._matrix.layout import Partition
-
-xp = backend.xp
 
 
 def multiply(factor: Tensor, g: Tensor, side: Partition, axis: int) -> Tensor:
@@ -29,9 +27,14 @@ def gram(g: Tensor, side: Partition, axis: int) -> Tensor:
     """The diagonal blocks of G·Gᵀ for the rows, or of Gᵀ·G for the columns."""
     if side.is_diagonal:
         return backend.reshape(xp.sum(g * g, 3 - axis), (g.shape[0] * side.length, 1, 1))
-    blocks = _to_blocks(g, side, axis)
-    pair = (blocks, transposed(blocks))
-    return backend.matmul(*(pair if axis == 1 else pair[::-1]))
+    return backend.matmul(*_halves_of_gram(g, side, axis))
+
+
+def add_gram(total: Tensor, g: Tensor, side: Partition, axis: int, scale: Tensor) -> Tensor:
+    """total + scale·`gram`. Consumes `total`."""
+    if side.is_diagonal:
+        return backend.add_scaled(total, gram(g, side, axis), scale)
+    return backend.add_matmul(total, *_halves_of_gram(g, side, axis), scale)
 
 
 def transposed(blocks: Tensor) -> Tensor:
@@ -54,11 +57,9 @@ def concatenate(tensors: list[Tensor]) -> Tensor:
 
 def assign_pooled(state: State, factors: list[Variable], pooled: Tensor) -> None:
     """Assign consecutive blocks to the factors: the reverse of `enlarged` and `concatenate`."""
-    start = 0
-    for factor in factors:
-        count, size, _ = factor.shape
-        state[factor] = pooled[start : start + count, :size, :size]
-        start += count
+    pieces = state.pieces(pooled, [factor.shape[0] for factor in factors])
+    for factor, piece in zip(factors, pieces, strict=True):
+        state[factor] = piece[:, : factor.shape[1], : factor.shape[2]]
 
 
 def scaled_identities(scale: float) -> Callable[..., Tensor]:
@@ -69,6 +70,11 @@ def scaled_identities(scale: float) -> Callable[..., Tensor]:
         return ops.convert_to_tensor(np.tile(block, (shape[0], 1, 1)), dtype)
 
     return initializer
+
+
+def _halves_of_gram(g: Tensor, side: Partition, axis: int) -> tuple[Tensor, Tensor]:
+    blocks = _to_blocks(g, side, axis)
+    return (blocks, transposed(blocks)) if axis == 1 else (transposed(blocks), blocks)
 
 
 def _to_blocks(x: Tensor, side: Partition, axis: int) -> Tensor:

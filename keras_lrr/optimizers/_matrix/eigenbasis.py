@@ -4,10 +4,10 @@
 All arguments are shaped (blocks, size, size), and a matrix's diagonal has a mean near 1.
 """
 
-from keras_lrr.optimizers._backend import Tensor, backend
+from keras_lrr.optimizers._backend import Tensor, backend, xp
 from keras_lrr.optimizers._matrix.blocks import identity, transposed
 
-xp, product = backend.xp, backend.matmul
+product = backend.matmul
 
 
 def rotate(basis: Tensor, matrices: Tensor) -> Tensor:

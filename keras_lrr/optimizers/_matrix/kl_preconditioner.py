@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_lrr.optimizers._backend import State, Tensor, Variable, backend
+from keras_lrr.optimizers._backend import State, Tensor, Variable, backend, xp
 from keras_lrr.optimizers._core.variables import filled
 from keras_lrr.optimizers._matrix import blocks, eigenbasis, layout
 from keras_lrr.optimizers._matrix.layout import Batch, Partition, Partitions
-
-xp = backend.xp
 
 #: The most rows in a block. Smaller blocks are padded to it in the shared array.
 BLOCK_SIZE = 64

@@ -114,7 +114,7 @@ def stacked_gradients(
         [
             backend.reshape(change(i, step.gradients[i]), batch.matrix)
             if i in step.gradients
-            else keras.ops.zeros(batch.matrix, batch.dtype)
+            else backend.zeros(batch.matrix, batch.dtype)
             for i in batch.positions
         ]
     )

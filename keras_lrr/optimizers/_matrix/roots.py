@@ -6,10 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_lrr.optimizers._backend import Tensor, backend
-from keras_lrr.optimizers._matrix.blocks import identity
-
-xp = backend.xp
+from keras_lrr.optimizers._backend import Tensor, backend, xp
+from keras_lrr.optimizers._matrix.blocks import identity, transposed
 
 _MATRIX = (1, 2)
 # An eigenvalue gains a factor of 2.44 a turn, so this spans all of float32's range.
@@ -18,9 +16,14 @@ _MAX_TURNS = 100
 
 def by_eigh(matrices: Tensor, floor: Tensor, power: float = -0.25) -> Tensor:
     """The roots, with eigenvalues raised to `floor`, shaped (blocks, 1, 1)."""
-    values, vectors = backend.eigh(matrices)
-    half = vectors * backend.at_least(values[:, None, :], floor) ** (power / 2)
-    return backend.matmul(half, xp.swapaxes(half, 1, 2))
+    values, vectors = backend.eigh_above(matrices, floor)
+    powers = backend.at_least(values[:, None, :], floor) ** power
+    if values.shape[-1] == matrices.shape[-1]:
+        return backend.matmul(vectors * powers, transposed(vectors))
+    # All the other eigenvalues are at the floor.
+    rest = floor**power
+    roots = backend.matmul(vectors * (powers - rest), transposed(vectors))
+    return backend.add_to_diagonals(roots, rest)
 
 
 def by_newton(matrices: Tensor) -> Tensor:
@@ -67,7 +70,8 @@ def _refresh(
     previous: Tensor, statistics: Tensor, diagonal: Tensor, floor: Tensor, squared: bool
 ) -> tuple[Tensor, Tensor]:
     power, wanted = -0.5 if squared else -0.25, floor != 0
-    statistics = backend.add_to_diagonals(statistics, diagonal)
+    # The product is a copy, which leaves the state as it is.
+    statistics = backend.add_to_diagonals(1 * statistics, diagonal)
     usable = wanted & xp.all(xp.isfinite(statistics), _MATRIX, keepdims=True)
     if statistics.shape[-1] == 1:
         roots = xp.maximum(statistics, floor) ** power

@@ -9,15 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
-from keras_lrr.optimizers._backend import State, Tensor, Variable, backend
+from keras_lrr.optimizers._backend import State, Tensor, Variable, backend, xp
 from keras_lrr.optimizers._core.variables import filled
 from keras_lrr.optimizers._matrix import blocks, layout, roots, vanishing
 from keras_lrr.optimizers._matrix.layout import Batch, Partition
-
-xp = backend.xp
 
 #: By default, epsilon is this fraction of a factor's mean eigenvalue, without and with `squared`.
 #: Square roots magnify small eigenvalues far more than fourth roots do.
@@ -101,27 +98,24 @@ class ShampooPreconditioner:
     ) -> None:
         """Gather statistics and take roots for the matrices that are due. `t` counts updates."""
         factors = [factor for batch in gradients for factor in self._factors[batch]]
-        statistics = [
-            self._traces,
-            self.usual_sizes,
-            self.faded,
-            *(factor.statistics for factor in factors),
-        ]
-        new_roots = [self._failures, *(factor.root for factor in factors)]
+        unscaled = (state[self._traces] == 0) & (self.epsilon(state) == 0)
+        gather = functools.partial(self._gather, state, gradients, t, statistics_due, interval)
+        state.when(backend.scalars.any(statistics_due), gather, self._statistics(factors))
+        # A matrix whose gradients were all zero until now needs its first roots at once.
+        due = backend.cast(roots_due, "bool") | (unscaled & (state[self._traces] != 0))
+        take_roots = functools.partial(self._take_roots, state, factors, due, t[0])
+        state.once_for_all(lambda: state.when(xp.any(due), take_roots, self._roots(factors)))
 
-        def catch_up() -> None:
-            unscaled = (state[self._traces] == 0) & (self.epsilon(state) == 0)
-            gather = functools.partial(self._gather, state, gradients, t, statistics_due, interval)
-            state.when(backend.scalars.any(statistics_due), gather, statistics)
-            # A matrix whose gradients were all zero until now needs its first roots at once.
-            due = backend.cast(roots_due, "bool") | (unscaled & (state[self._traces] != 0))
-            take_roots = functools.partial(self._take_roots, state, factors, due, t[0])
-            state.once_for_all(lambda: state.when(xp.any(due), take_roots, new_roots))
+    def used_by_refresh(self, batches: list[Batch]) -> tuple[list[Variable], list[Variable]]:
+        """Return the variables that `refresh` only reads, and those that it assigns to."""
+        factors = [factor for batch in batches for factor in self._factors[batch]]
+        return [self._held_epsilon], self._statistics(factors) + self._roots(factors)
 
-        # A GPU stops to ask the host at each condition, so an ordinary step meets only one.
-        state.when(
-            backend.scalars.any(statistics_due | roots_due), catch_up, statistics + new_roots
-        )
+    def _statistics(self, factors: list[Factor]) -> list[Variable]:
+        return [self._traces, self.usual_sizes, self.faded, *(f.statistics for f in factors)]
+
+    def _roots(self, factors: list[Factor]) -> list[Variable]:
+        return [self._failures, *(factor.root for factor in factors)]
 
     def _gather(
         self,
@@ -138,29 +132,22 @@ class ShampooPreconditioner:
         forget = due * xp.where(t == 1, 1.0, xp.ones_like(t) * (1 - self._decay))
 
         def add_grams(batch: Batch, g: Tensor) -> None:
-            share, added = (
-                backend.reshape(backend.cast(x[self.members[batch]], batch.dtype), (-1, 1, 1, 1))
-                for x in (forget, due)
-            )
-            for side, axis, statistics, _, _ in self._factors[batch]:
-                # One row of blocks for each matrix.
-                shape = (len(batch.positions), side.blocks, side.size, side.size)
-                old, gram = (
-                    backend.reshape(x, shape)
-                    for x in (state[statistics], blocks.gram(g, side, axis))
-                )
+            for side, axis, statistics, _, owners in self._factors[batch]:
+                old = state[statistics]
                 if forgets:
+                    share = _of_blocks(forget, owners, batch.dtype)
+                    old *= 1 - share
                     start = share * backend.cast(self.epsilon(state), batch.dtype)
-                    old = backend.add_to_diagonals((1 - share) * old, start)
-                new = backend.add_scaled(old, gram, added)
-                state[statistics] = backend.reshape(new, statistics.shape)
+                    old = backend.add_to_diagonals(old, start)
+                added = _of_blocks(due, owners, batch.dtype)
+                state[statistics] = blocks.add_gram(old, g, side, axis, added)
 
         squares, elements = [], []
         for batch in self.members:
             shape = (len(batch.positions),)
             elements += [math.prod(batch.matrix)] * shape[0]
             if batch not in gradients:
-                squares.append(keras.ops.zeros(shape, self.dtype))
+                squares.append(backend.zeros(shape, self.dtype))
                 continue
             g, writes = gradients[batch](), [factor.statistics for factor in self._factors[batch]]
             state.sequentially(functools.partial(add_grams, batch, g), writes, count)
@@ -206,8 +193,7 @@ class ShampooPreconditioner:
             blocks.assign_pooled(state, [factor.root for factor in group], new)
 
         for size, group in self._by_size(factors):
-            writes = [self._failures, *(factor.root for factor in group)]
-            state.sequentially(functools.partial(renew, size, group), writes, count)
+            state.sequentially(functools.partial(renew, size, group), self._roots(group), count)
 
     def _by_size(self, factors: list[Factor]) -> Iterator[tuple[int, list[Factor]]]:
         """Group the factors whose roots can be taken in one call, which saves compiling."""

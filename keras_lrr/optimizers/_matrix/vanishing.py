@@ -3,9 +3,7 @@
 A step that is scaled to a set size never shrinks by itself, so it must fade with the gradient.
 """
 
-from keras_lrr.optimizers._backend import Tensor, backend
-
-xp = backend.xp
+from keras_lrr.optimizers._backend import Tensor, xp
 
 #: A gradient below this fraction of its usual size has vanished.
 _VANISHED = 1e-4
