@@ -58,13 +58,15 @@ def _measure(name: str, label: str) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("--models", nargs="*", choices=WORKLOADS, default=_MODELS)
-    rows = []
-    for name in parser.parse_args().models:
+    parser.add_argument("--rounds", type=int, default=1, help="runs to take the median of")
+    arguments, rows = parser.parse_args(), []
+    for name in arguments.models:
         labels = (contenders.ADAMW, contenders.OURS, "ShampooW()")
-        first, step, peak = zip(
-            *(processes.call(functools.partial(_measure, name, label)) for label in labels),
-            strict=True,
-        )
+        rounds = [
+            [processes.call(functools.partial(_measure, name, label)) for label in labels]
+            for _ in range(arguments.rounds)
+        ]
+        first, step, peak = np.median(rounds, 0).T
         rows.append(
             {
                 "Backend": keras.backend.backend(),

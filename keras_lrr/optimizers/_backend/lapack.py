@@ -80,8 +80,6 @@ def eigh_above(matrices: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.
 
     The statistics have that form early in a run, when they are the sum of few gradients.
     """
-    from scipy import linalg
-
     matrix, least = matrices[0], floor.flat[0]
     if len(matrices) == 1 and least >= _LEAST_FLOOR * matrix.diagonal().max():
         # A sample of the rows shows a high rank for a small part of the cost.
@@ -90,9 +88,21 @@ def eigh_above(matrices: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.
             if _narrow_factor(sample, least).shape[1] < len(sample):
                 factor = _narrow_factor(matrix, least)
                 if factor.shape[1] <= len(sample):
-                    vectors, lengths, _ = linalg.svd(factor, False, check_finite=False)
-                    return (lengths * lengths + least)[None], vectors[None]
+                    values, vectors = _eigh_of_gram(factor)
+                    return values + least, vectors
     return eigh(matrices)
+
+
+def _eigh_of_gram(factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the eigenvalues and eigenvectors of C·Cᵀ, from those of the far smaller Cᵀ·C."""
+    from scipy import linalg
+
+    # In float64 this is as accurate as a float32 singular value decomposition, and quicker.
+    c, limits = factor.astype("float64")[None], np.finfo("float64")
+    values, turn = linalg.eigh(matmul(c.swapaxes(1, 2), c)[0], driver="evd", check_finite=False)
+    values = np.maximum(values, limits.eps * values[-1] + limits.tiny)
+    vectors = matmul(c, (turn / np.sqrt(values))[None])
+    return values[None].astype(factor.dtype), vectors.astype(factor.dtype)
 
 
 def _narrow_factor(matrix: np.ndarray, floor: float) -> np.ndarray:

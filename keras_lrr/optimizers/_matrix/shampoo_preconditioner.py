@@ -178,8 +178,8 @@ class ShampooPreconditioner:
 
         def renew(size: int, group: list[Factor]) -> None:
             dtype, owners = group[0].root.dtype, np.concatenate([f.owners for f in group])
-            sides = [factor.side for factor in group for _ in factor.owners]
-            lengths, _, sizes = np.array(sides).T[:, :, None, None]
+            sides = np.repeat([f.side for f in group], [len(f.owners) for f in group], 0)
+            lengths, _, sizes = sides.T[:, :, None, None]
             held = _of_blocks(absolute, owners, dtype)
             added = _of_blocks(relative, owners, dtype) / backend.constant(lengths, dtype)
             previous, statistics = (
