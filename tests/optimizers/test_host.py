@@ -125,6 +125,20 @@ def test_state_that_a_user_has_gathered_from_is_still_updated():
 
 
 @on_jax
+def test_a_step_can_be_exported_under_a_distribution():
+    import jax
+
+    weights, [gradients] = problem([(8, 4)], steps=1)
+    with keras.distribution.DataParallel(devices=keras.distribution.list_devices()[:1]).scope():
+        optimizer, variables = make("ShampooW"), variables_of(weights)
+        optimizer.build(variables)
+        arguments = [v.value for v in optimizer.variables], gradients, weights
+        exported = jax.export.export(jax.jit(optimizer.stateless_apply))(*arguments)
+    after, _ = exported.call(*arguments)
+    assert_close(after, [o.w for o in oracle.run(optimizer, weights, [gradients])])
+
+
+@on_jax
 @pytest.mark.parametrize("how", ["vmap", "pmap", "shard_map", "sharded jit"])
 def test_a_custom_loop_may_map_or_shard_the_step(how):
     import jax
