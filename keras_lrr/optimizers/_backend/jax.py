@@ -52,14 +52,6 @@ class State(base.State):
         else:
             action()
 
-    def update_all(
-        self, rule: Callable[..., Any], jobs: list[tuple[list[Variable], Tensor]]
-    ) -> None:
-        # A rule is a loop for each output. Run together, the later ones read from the cache.
-        for variables, tensor in jobs:
-            action = functools.partial(self.update, rule, variables, tensor)
-            self.sequentially(action, variables, self._batches())
-
     def on_host(
         self,
         action: Callable[..., None],
@@ -98,10 +90,6 @@ class State(base.State):
         whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
         return [jax.lax.with_sharding_constraint(x, whole)[:count] for x in results]
 
-    def _batches(self) -> Tensor:
-        """Return the count of batches, which is the optimizer's first variable."""
-        return next(iter(self.values.values()))
-
     def _hidden_rows(self, indices: Sequence[int]) -> Sequence[Tensor]:
         return self._hidden(indices) if len(indices) > 1 else indices
 
@@ -112,7 +100,8 @@ class State(base.State):
     def _hidden(self, offsets: Sequence[int]) -> Sequence[Tensor]:
         if not backend.on_cpu():
             return offsets
-        never, numbers = self._batches() == base.NEVER, np.array(offsets, "uint32")
+        batches = next(iter(self.values.values()))
+        never, numbers = batches == base.NEVER, np.array(offsets, "uint32")
         return list(jax.lax.cond(never, lambda: list(numbers + 1), lambda: list(numbers)))
 
     def _slice(self, x: Tensor, start: Tensor, size: int) -> Tensor:
