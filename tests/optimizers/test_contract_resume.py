@@ -107,6 +107,14 @@ def test_backup_and_restore(name, tmp_path):
     assert_close(snapshot(resumed), snapshot(unbroken), atol=0, rtol=0)
 
 
+@pytest.fixture
+def ctrl_c_enabled():
+    """A process that a shell starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 class Interrupting(keras.Layer):
     """Sends Ctrl-C from inside one training step."""
 
@@ -124,7 +132,7 @@ class Interrupting(keras.Layer):
 
 @pytest.mark.backend("jax")
 @pytest.mark.parametrize(("name", "step"), [("AutoShampoo", 0), ("ShampooW", 2)])
-def test_ctrl_c_during_a_step_leaves_the_weights_of_that_step(name, step):
+def test_ctrl_c_during_a_step_leaves_the_weights_of_that_step(name, step, ctrl_c_enabled):
     def model_for(step):
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), Interrupting(step)])
@@ -141,7 +149,7 @@ def test_ctrl_c_during_a_step_leaves_the_weights_of_that_step(name, step):
 
 
 @pytest.mark.backend("jax")
-def test_a_second_ctrl_c_ends_a_wait_for_data():
+def test_a_second_ctrl_c_ends_a_wait_for_data(ctrl_c_enabled):
     def stuck():
         signal.raise_signal(signal.SIGINT)
         reached.append("first")
