@@ -189,7 +189,7 @@ class ShampooW(Rescheduled, MatrixOptimizer):
 
         reads, writes = self._preconditioner.used_by_refresh(batches)
         reads += [] if self.decoupled else [step.weights[i] for i in positions]
-        catch_up = functools.partial(step.on_host, refresh, (t, *due), reads, writes)
+        catch_up = functools.partial(step.on_host, refresh, (t, *due), positions, reads, writes)
         # A GPU stops to ask the host at each condition, so an ordinary step meets only one.
         step.state.when(backend.scalars.any(due[0] | due[1]), catch_up, writes)
 

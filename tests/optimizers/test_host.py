@@ -1,5 +1,7 @@
 """ShampooW's statistics and roots in NumPy, which TensorFlow and JAX use on a CPU."""
 
+from unittest import mock
+
 import harness
 import keras
 import numpy as np
@@ -48,8 +50,9 @@ def test_roots_of_a_low_rank_are_as_good_as_a_full_decompositions(seed, monkeypa
         )
 
     with monkeypatch.context() as patch:
-        patch.delattr(lapack, "eigh")
+        patch.setattr(lapack, "eigh", spy := mock.Mock(wraps=lapack.eigh))
         quick = errors()
+    assert spy.call_args.args[0].shape[-1] <= len(statistics) / 3 + 1
     monkeypatch.setattr(host.backend, "eigh_above", lambda x, floor: lapack.eigh(x))
     assert (quick < 2 * errors() + 1e3 * np.finfo(dtype).eps).all()
 

@@ -73,7 +73,8 @@ class State:
 
     def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
         """Run `action`, which assigns to nothing but `writes`, only if `condition` holds."""
-        raise NotImplementedError
+        if condition:
+            action()
 
     def sequentially(
         self, action: Callable[[], None], writes: list[Variable], count: Tensor
@@ -91,11 +92,11 @@ class State:
         reads: list[Variable],
         writes: list[Variable],
     ) -> None:
-        """Call `action(state, *inputs)`, in NumPy if that saves compiling and moves no memory.
+        """Call `action(state, *inputs)`, in NumPy. It needs `Backend.shares_memory_with_host`.
 
         It uses no tensors but those in `inputs`, and no variables but `reads` and `writes`.
         """
-        action(self, *inputs)
+        raise NotImplementedError
 
     def once_for_all(self, action: Callable[[], None]) -> None:
         """Run `action`, whose results are the same on every replica, without repeating its work."""
@@ -277,7 +278,7 @@ class Backend:
 
     def surely_false(self, flags: Tensor) -> bool:
         """Return True if no flag is set, where that is known without running the step."""
-        return False
+        return isinstance(flags, np.ndarray) and not flags.any()
 
     def needed_at_first(self, value: float, t: Tensor) -> float:
         """Return `value`, or 0 after the first update if that saves `raise_to` a pass."""
@@ -377,6 +378,10 @@ class Backend:
 
     def on_cpu(self) -> bool:
         return True
+
+    def shares_memory_with_host(self) -> bool:
+        """Return whether `State.on_host` would save compiling here, and move no memory."""
+        return False
 
     def each_block(self, function: BlockFunction, old: Tensor, *batches: Tensor) -> Blocks:
         """`function(old, *batches)`, a block at a time where that costs no speed, to save memory.

@@ -29,10 +29,6 @@ class State(base.State):
     def count(self, counter: Variable, flags: Tensor) -> None:
         self[counter] = self[counter] + flags.sum()
 
-    def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
-        if condition:
-            action()
-
 
 class Backend(base.Backend):
     xp = scalars = np
@@ -61,9 +57,6 @@ class Backend(base.Backend):
 
     def take(self, x: Tensor, indices: np.ndarray) -> Tensor:
         return x[indices]
-
-    def surely_false(self, flags: Tensor) -> bool:
-        return not flags.any()
 
     def add_to_diagonals(self, x: Tensor, amounts: Tensor) -> Tensor:
         np.einsum("...ii->...i", x)[...] += amounts[..., 0, :]

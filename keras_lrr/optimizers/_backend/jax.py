@@ -59,8 +59,6 @@ class State(base.State):
         reads: list[Variable],
         writes: list[Variable],
     ) -> None:
-        if not backend.shares_memory_with_host():
-            return super().on_host(action, inputs, reads, writes)
         keys = [id(variable) for variable in (*writes, *reads)]
 
         def call(context: Any, results: list[Any], *values: Any, inputs: Any) -> None:

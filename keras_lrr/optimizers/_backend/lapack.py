@@ -84,25 +84,22 @@ def eigh_above(matrices: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.
     if len(matrices) == 1 and least >= _LEAST_FLOOR * matrix.diagonal().max():
         # A sample of the rows shows a high rank for a small part of the cost.
         sample = matrix[::_LOW_RANK, ::_LOW_RANK]
-        with _LOCK, contextlib.suppress(np.linalg.LinAlgError):
-            if _narrow_factor(sample, least).shape[1] < len(sample):
-                factor = _narrow_factor(matrix, least)
-                if factor.shape[1] <= len(sample):
-                    values, vectors = _eigh_of_gram(factor)
-                    return values + least, vectors
+        if _narrow_factor(sample, least).shape[1] < len(sample):
+            factor = _narrow_factor(matrix, least)
+            if factor.shape[1] <= len(sample):
+                values, vectors = _eigh_of_gram(factor)
+                return values + least, vectors
     return eigh(matrices)
 
 
 def _eigh_of_gram(factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the eigenvalues and eigenvectors of C·Cᵀ, from those of the far smaller Cᵀ·C."""
-    from scipy import linalg
-
     # In float64 this is as accurate as a float32 singular value decomposition, and quicker.
     c, limits = factor.astype("float64")[None], np.finfo("float64")
-    values, turn = linalg.eigh(matmul(c.swapaxes(1, 2), c)[0], driver="evd", check_finite=False)
-    values = np.maximum(values, limits.eps * values[-1] + limits.tiny)
-    vectors = matmul(c, (turn / np.sqrt(values))[None])
-    return values[None].astype(factor.dtype), vectors.astype(factor.dtype)
+    values, turn = eigh(matmul(c.swapaxes(1, 2), c))
+    values = np.maximum(values, limits.eps * values[0, -1] + limits.tiny)
+    vectors = matmul(c, turn / np.sqrt(values))
+    return values.astype(factor.dtype), vectors.astype(factor.dtype)
 
 
 def _narrow_factor(matrix: np.ndarray, floor: float) -> np.ndarray:
@@ -116,6 +113,7 @@ def _narrow_factor(matrix: np.ndarray, floor: float) -> np.ndarray:
     np.fill_diagonal(scaled, scaled.diagonal() - floor / scales**2)
     cholesky = linalg.get_lapack_funcs("pstrf", (matrix,))
     tolerance = _ROUNDING * np.finfo(matrix.dtype).eps
-    triangle, pivots, rank, _ = cholesky(scaled.T, tolerance, lower=True, overwrite_a=True)
+    with _LOCK:
+        triangle, pivots, rank, _ = cholesky(scaled.T, tolerance, lower=True, overwrite_a=True)
     # BLAS refuses a matrix with no columns.
     return np.tril(triangle[:, : max(rank, 1)])[np.argsort(pivots)] * scales[:, None]

@@ -118,8 +118,6 @@ class State(base.State):
         reads: list[Variable],
         writes: list[Variable],
     ) -> None:
-        if not backend.shares_memory_with_host():
-            return super().on_host(action, inputs, reads, writes)
         given = {id(variable): self[variable] for variable in reads}, inputs
         tensors = tf.nest.flatten(given)
 

@@ -69,10 +69,6 @@ class State(base.State):
     def count(self, counter: Variable, flags: Tensor) -> None:
         self._value_of(counter).add_(flags.sum())
 
-    def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
-        if condition:
-            action()
-
     def update(self, rule: Callable[..., Any], variables: list[Variable], tensor: Tensor) -> None:
         tensors = [tensor, *(self._value_of(variable) for variable in variables)]
         pieces: Any = [tensors]
@@ -209,9 +205,6 @@ class Backend(base.Backend):
     def counts_as_floats(self, counts: np.ndarray, dtype: str) -> Tensor:
         # Nearly always the counts are equal, and one number is far quicker than an array.
         return float(counts[0]) if len(set(counts.tolist())) == 1 else counts.astype("float64")
-
-    def surely_false(self, flags: np.ndarray) -> bool:
-        return not flags.any()
 
     def needed_at_first(self, value: float, t: Tensor) -> float:
         return value * (t == 1)

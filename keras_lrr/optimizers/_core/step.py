@@ -51,18 +51,24 @@ class Step:
         self,
         action: Callable[..., None],
         inputs: Sequence[Tensor],
+        positions: Iterable[int],
         reads: list[Variable],
         writes: list[Variable],
     ) -> None:
-        """Call `action(step, *inputs)` through `State.on_host`, with the gradients and decay."""
+        """Call `action(step, *inputs)`, through `State.on_host` where that pays.
+
+        Of the step's tensors, it may use only the decay and the gradients at `positions`.
+        """
+        if not backend.shares_memory_with_host():
+            return action(self, *inputs)
 
         def call(state: State, gradients: dict[int, Any], decay: Tensor, *inputs: Tensor) -> None:
             action(
                 dataclasses.replace(self, state=state, gradients=gradients, decay=decay), *inputs
             )
 
-        dense = {i: g for i, g in self.gradients.items() if len(self.weights[i].shape) > 1}
-        self.state.on_host(call, (dense, self.decay, *inputs), reads, writes)
+        gradients = {i: self.gradients[i] for i in map(int, positions) if i in self.gradients}
+        self.state.on_host(call, (gradients, self.decay, *inputs), reads, writes)
 
     def strength(self, positions: Sequence[int], dtype: str) -> Tensor | None:
         """Return λ for these variables joined in one vector, or None if none of them decays."""
