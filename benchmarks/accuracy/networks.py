@@ -33,6 +33,17 @@ def small_convnet() -> keras.Model:
     return keras.Sequential([*body, layers.Flatten(), layers.Dense(10)])
 
 
+def residual() -> keras.Model:
+    """Learns a few thousand images by heart, as ResNet18 does all of CIFAR-100."""
+    images = keras.Input((32, 32, 3))
+    x = layers.AveragePooling2D(2)(images)
+    for filters, stride in ((32, 2), (64, 2), (64, 1), (128, 2), (128, 1)):
+        y = layers.Conv2D(filters, 3, stride, "same", use_bias=False)(x)
+        y = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(y))
+        x = x + y if stride == 1 else y
+    return keras.Model(images, layers.Dense(20)(layers.GlobalAveragePooling2D()(x)))
+
+
 def transformer(width: int = 64, depth: int = 2) -> keras.Model:
     tokens = keras.Input((LENGTH,), dtype="int32")
     places = keras.ops.cumsum(keras.ops.ones_like(tokens), axis=1) - 1

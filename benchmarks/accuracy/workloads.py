@@ -1,5 +1,6 @@
 """What is trained: a network, its data, and the length of the baselines' runs."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -84,6 +85,17 @@ def _images(name: str, scored: int = _HELD_OUT, augmented: bool = False) -> Call
     return load
 
 
+def _few_images(folder: Path) -> Splits:
+    """Return every fifth class of CIFAR-100, with 3,000 of its 10,000 images for training."""
+    dataset = data.load(folder / "cifar100.npz", validation=35_000)
+    train, validation, test = (
+        dataclasses.replace(split, rows=split.rows[kept], labels=split.labels[kept] // 5)
+        for split in (dataset.train, dataset.validation, dataset.test)
+        for kept in [split.labels % 5 == 0]
+    )
+    return Splits(train, validation.arrays(), test.arrays())
+
+
 def _reconstruction(folder: Path) -> Splits:
     images = [x.reshape(len(x), -1) for x, _ in _images("mnist")(folder)]
     return Splits(*((x, x) for x in images))
@@ -106,6 +118,7 @@ WORKLOADS = {
     "dense": Workload("Dense classifier", networks.classifier, _FASHION, 128, 6000, "accuracy"),
     "tabular": Workload("Tabular regression", networks.regressor, _diamonds, 128, 9000, "mse"),
     "long": Workload("Long run", networks.small_convnet, _FASHION, 32, 12_000, "accuracy"),
+    "overfitting": Workload("Overfitting", networks.residual, _few_images, 32, 6000, "accuracy"),
     "fine-tuning": Workload(
         "Fine-tuning",
         pretrained.resnet18,
