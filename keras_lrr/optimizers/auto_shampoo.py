@@ -40,11 +40,18 @@ _PENALTY, _PENALTY_GROWTH = 0.12, 6000
 _PENALTY_SHARE = 0.05
 #: A larger matrix overfits more, so its penalty grows with (m·n)^(1/4), up to this size.
 _LARGE_MATRIX = 512**2
+#: A convolution with at most this many input channels reads an image, and has no penalty. The
+#: penalty is strongest where the input hardly varies, which in an image is edges and colours.
+_IMAGE_CHANNELS = 4
 
 
 def _is_named(variable: Variable, endings: str) -> bool:
     # A raw `tf.Variable` has ":0" after its name.
     return bool(re.search(rf"({endings})(:\d+)?$", variable.name))
+
+
+def _reads_images(variable: Variable) -> bool:
+    return len(variable.shape) >= 4 and variable.shape[-2] <= _IMAGE_CHANNELS
 
 
 def _is_refresh_step(t: Tensor) -> Tensor:
@@ -78,7 +85,8 @@ class _Matrices:
         tables = [_is_named(weights[i], "embeddings") for i in self.positions]
         self.sizes = np.where(tables, _TABLE_SIZE, _MATRIX_SIZE) / self.elements**0.25
         largeness = np.minimum(self.elements / _LARGE_MATRIX, 1) ** 0.25
-        self.penalties = _PENALTY * largeness / self.sizes
+        penalised = np.array([not _reads_images(weights[i]) for i in self.positions])
+        self.penalties = _PENALTY * penalised * largeness / self.sizes
 
 
 @keras.saving.register_keras_serializable(package="keras_lrr")

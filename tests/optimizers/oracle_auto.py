@@ -94,6 +94,8 @@ class AutoShampoo:
         rms = math.sqrt(np.mean(self.w**2)) + 1e-300
         growth = math.sqrt(min(t, 6000)) * min(1, g.size / 512**2) ** 0.25
         penalty = decay * min(0.12 * growth / wanted, 0.05 / rms)
+        if self.w.ndim >= 4 and self.w.shape[-2] <= 4:
+            penalty = 0
         u = g / math.sqrt(self.v) + penalty * self.w.reshape(self.matrix)
         for side in sorted((right, left), key=lambda side: isinstance(side, Diagonal)):
             u = u.T if side is right else u

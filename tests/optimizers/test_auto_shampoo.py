@@ -33,8 +33,18 @@ def scaled(history, factor):
 
 
 def test_blocks_diagonals_and_every_phase_follow_the_rule():
-    # Padded blocks on both sides, even blocks, a long side each way, and a convolution.
-    shapes = [(67, 131), (67, 131), (112, 20), (100, 3), (3, 100), (3, 3, 8, 4), (5,)]
+    # Padded blocks on both sides, even blocks, a long side each way, and two convolutions, of
+    # which the second reads an image and shares its batch with a dense kernel.
+    shapes = [
+        (67, 131),
+        (67, 131),
+        (112, 20),
+        (100, 3),
+        (3, 100),
+        (3, 3, 8, 4),
+        (7, 4, 4, 20),
+        (5,),
+    ]
     weights, history = problem(shapes, steps=226)
     # In float32, rounding decides the basis among near-equal eigenvalues, and runs drift apart.
     optimizer = AutoShampoo(2**-10)
