@@ -7,12 +7,13 @@ from benchmarks.accuracy.text import LENGTH, VOCABULARY
 from keras_lrr import models
 
 
+def _convolution(filters: int, stride: int) -> list[keras.Layer]:
+    convolution = layers.Conv2D(filters, 3, stride, "same", use_bias=False)
+    return [convolution, layers.BatchNormalization(momentum=0.9), layers.ReLU()]
+
+
 def _convolutions(shape: tuple[int, ...], widths: tuple[int, ...]) -> list[keras.Layer]:
-    stack = [keras.Input(shape)]
-    for filters in widths:
-        stack += [layers.Conv2D(filters, 3, 2, "same", use_bias=False)]
-        stack += [layers.BatchNormalization(momentum=0.9), layers.ReLU()]
-    return stack
+    return [keras.Input(shape), *(layer for width in widths for layer in _convolution(width, 2))]
 
 
 def _dense(*widths: int) -> list[keras.Layer]:
@@ -34,12 +35,13 @@ def small_convnet() -> keras.Model:
 
 
 def residual() -> keras.Model:
-    """Learns a few thousand images by heart, as ResNet18 does all of CIFAR-100."""
+    """Large enough to learn a few thousand small images by heart."""
     images = keras.Input((32, 32, 3))
     x = layers.AveragePooling2D(2)(images)
     for filters, stride in ((32, 2), (64, 2), (64, 1), (128, 2), (128, 1)):
-        y = layers.Conv2D(filters, 3, stride, "same", use_bias=False)(x)
-        y = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(y))
+        y = x
+        for layer in _convolution(filters, stride):
+            y = layer(y)
         x = x + y if stride == 1 else y
     return keras.Model(images, layers.Dense(20)(layers.GlobalAveragePooling2D()(x)))
 

@@ -85,8 +85,7 @@ class _Matrices:
         tables = [_is_named(weights[i], "embeddings") for i in self.positions]
         self.sizes = np.where(tables, _TABLE_SIZE, _MATRIX_SIZE) / self.elements**0.25
         largeness = np.minimum(self.elements / _LARGE_MATRIX, 1) ** 0.25
-        penalised = np.array([not _reads_images(weights[i]) for i in self.positions])
-        self.penalties = _PENALTY * penalised * largeness / self.sizes
+        self.penalties = _PENALTY * largeness / self.sizes
 
 
 @keras.saving.register_keras_serializable(package="keras_lrr")
@@ -128,7 +127,6 @@ class AutoShampoo(MatrixOptimizer):
     # On a CPU, larger temporaries are mapped afresh at every step, which can double its time.
     _batch_weights = 2**21
     _largest_packed = math.inf
-    _decays_elementwise = False
 
     def __init__(self, learning_rate: Any = 1e-3, weight_decay: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, weight_decay=weight_decay, **kwargs)
@@ -149,6 +147,9 @@ class AutoShampoo(MatrixOptimizer):
             for side, long in ((m, long_rows), (n, n > _LONG_SIDE * m))
         )
         return rows, columns
+
+    def _may_decay(self, variable: Variable) -> bool:
+        return self._sides(variable) is not None and not _reads_images(variable)
 
     def _slots(self) -> dict[str, float]:
         return dict.fromkeys((*GradientSize._fields, "momentum"), 0.0)

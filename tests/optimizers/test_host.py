@@ -1,5 +1,6 @@
 """ShampooW's statistics and roots in NumPy, which TensorFlow and JAX use on a CPU."""
 
+import math
 from unittest import mock
 
 import harness
@@ -52,7 +53,7 @@ def test_roots_of_a_low_rank_are_as_good_as_a_full_decompositions(seed, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(lapack, "eigh", spy := mock.Mock(wraps=lapack.eigh))
         quick = errors()
-    assert spy.call_args.args[0].shape[-1] <= len(statistics) / 3 + 1
+    assert max(call.args[0].shape[-1] for call in spy.call_args_list) <= math.ceil(SIZE / 3)
     monkeypatch.setattr(host.backend, "eigh_above", lambda x, floor: lapack.eigh(x))
     assert (quick < 2 * errors() + 1e3 * np.finfo(dtype).eps).all()
 
@@ -68,6 +69,22 @@ def test_roots_at_the_edges_of_a_low_rank(live, floor):
     values[live] = np.linspace(1, 50, SIZE)[live]
     root = root_on_host(np.diag(values), floor, squared=True)
     np.testing.assert_allclose(root, np.diag((values + floor) ** -0.5), 1e-5, 1e-6)
+
+
+@harness.on_torch
+def test_a_small_decomposition_that_fails_gives_way_to_the_full_one(monkeypatch):
+    from scipy import linalg
+
+    def fails_if_small(matrix, eigh=linalg.eigh, **options):
+        if len(matrix) < SIZE:
+            raise np.linalg.LinAlgError
+        return eigh(matrix, **options)
+
+    monkeypatch.setattr(linalg, "eigh", spy := mock.Mock(wraps=fails_if_small))
+    values = np.pad(np.arange(1, 10, dtype="float32"), (0, SIZE - 9))
+    root = root_on_host(np.diag(values), 1.0, squared=True)
+    assert spy.call_count == 2
+    np.testing.assert_allclose(root, np.diag((values + 1) ** -0.5), 1e-5, 1e-6)
 
 
 @harness.on_torch

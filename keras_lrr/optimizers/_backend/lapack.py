@@ -39,7 +39,8 @@ def matmul(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
     gemm = linalg.get_blas_funcs("gemm", (x,))
     # BLAS orders by columns, so it works on the transposes.
-    return np.stack([gemm(1.0, right.T, left.T).T for left, right in zip(x, y, strict=True)])
+    with _LOCK:
+        return np.stack([gemm(1.0, right.T, left.T).T for left, right in zip(x, y, strict=True)])
 
 
 def add_matmul(total: np.ndarray, x: np.ndarray, y: np.ndarray, scale: np.ndarray) -> np.ndarray:
@@ -88,7 +89,8 @@ def eigh_above(matrices: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.
             factor = _narrow_factor(matrix, least)
             if factor.shape[1] <= len(sample):
                 values, vectors = _eigh_of_gram(factor)
-                return values + least, vectors
+                if np.isfinite(values).all():
+                    return values + least, vectors
     return eigh(matrices)
 
 

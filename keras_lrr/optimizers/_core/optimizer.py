@@ -44,8 +44,6 @@ class RuleOptimizer(SavedOptimizer):
     _skips_zeros: ClassVar[bool] = False
     #: Variables of up to this many elements share packed state. It is part of the saved format.
     _largest_packed: ClassVar[float] = 4096
-    #: Whether weight decay acts on the variables that follow the element-wise rule.
-    _decays_elementwise: ClassVar[bool] = True
     #: Whether the update is worth compiling on a CPU, where the step around it is not compiled.
     _fused_on_cpu: ClassVar[bool] = True
     decoupled = True
@@ -61,6 +59,10 @@ class RuleOptimizer(SavedOptimizer):
     def _rule(self, *coefficients: Tensor) -> Rule:
         """Return the element-wise rule, without weight decay."""
         raise NotImplementedError
+
+    def _may_decay(self, variable: Variable) -> bool:
+        """Return whether weight decay acts on `variable`, unless the user has excluded it."""
+        return True
 
     def _check_variables(self, variables: list[Variable]) -> None:
         """Raise, before anything is allocated, if `variables` cannot be trained."""
@@ -84,13 +86,11 @@ class RuleOptimizer(SavedOptimizer):
         # "int" is int64 on TensorFlow, which keeps int32 variables off the GPU.
         updates = self._add_after_format_1((len(variables),), filled(0), "int", name="updates")
         elementwise = self._build_matrices(trained)
-        if not self._decays_elementwise:
-            spared |= elementwise.keys()
         self._plan = _Built(
             weights=variables,
             dtypes=list(map(state_dtype, variables)),
             updates=updates,
-            decaying=frozenset(trained.keys() - spared),
+            decaying=frozenset(i for i in trained.keys() - spared if self._may_decay(trained[i])),
             elementwise=Elementwise(self, elementwise, self._slots(), self._largest_packed),
             accumulators=self._accumulators(),
             averages=self._averages(),
