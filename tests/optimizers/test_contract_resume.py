@@ -122,21 +122,32 @@ class Interrupting(keras.Layer):
         super().__init__()
         self.steps = itertools.count(-step)
 
-    def call(self, x, training=False):
-        import jax
+    def send(self):
+        if next(self.steps) == 0:
+            signal.raise_signal(signal.SIGINT)
 
-        if training:
-            jax.debug.callback(lambda: next(self.steps) or signal.raise_signal(signal.SIGINT))
+    def call(self, x, training=False):
+        if training and keras.backend.backend() == "jax":
+            import jax
+
+            jax.debug.callback(self.send)
+        elif training and keras.backend.backend() == "tensorflow":
+            import tensorflow as tf
+
+            tf.numpy_function(self.send, [], [])
         return x
 
 
-@pytest.mark.backend("jax")
 @pytest.mark.parametrize(("name", "step"), [("AutoShampoo", 0), ("ShampooW", 2)])
 def test_ctrl_c_during_a_step_leaves_the_weights_of_that_step(name, step, ctrl_c_enabled):
     def model_for(step):
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), Interrupting(step)])
-        model.compile(make(name), "mse")
+        model.compile(optimizer := make(name), "mse")
+        if keras.backend.backend() == "torch":
+            # Torch's step is plain Python, so the signal comes after the vectors' update.
+            update, send = optimizer._update_matrices, model.layers[-1].send
+            optimizer._update_matrices = lambda *arguments: (send(), update(*arguments))
         return model
 
     x, options = np.linspace(0, 1, 18).reshape(6, 3), {"batch_size": 1, "shuffle": False}

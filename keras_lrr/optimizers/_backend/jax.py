@@ -11,7 +11,7 @@ import numpy as np
 from jax import numpy as jnp
 from jax.experimental.buffer_callback import buffer_callback
 
-from keras_lrr.optimizers._backend import base, hooks, host, jax_interrupts
+from keras_lrr.optimizers._backend import base, hooks, host, interrupts
 from keras_lrr.optimizers._backend.base import Blocks, StepFunction, Tensor, Variable
 
 #: On a CPU, work on at least this many elements is worth a loop of its own.
@@ -246,4 +246,4 @@ class Backend(base.Backend):
 
 
 backend = Backend()
-hooks.extend_train_functions(jax_interrupts.protected)
+hooks.extend_train_functions(interrupts.protected_on_jax)

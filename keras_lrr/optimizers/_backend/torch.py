@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import torch
 
-from keras_lrr.optimizers._backend import base, hooks, lapack, torch_shards
+from keras_lrr.optimizers._backend import base, hooks, interrupts, lapack, torch_shards
 from keras_lrr.optimizers._backend.base import Function, StepFunction, Tensor, Variable
 from keras_lrr.optimizers._backend.torch_bundle import Bundle
 
@@ -137,6 +137,8 @@ class Backend(base.Backend):
     def entry_point(self, function: Function) -> Function:
         return torch.compiler.disable(torch.no_grad()(function))
 
+    # Ctrl-C would otherwise leave the weights and the state partly updated.
+    @interrupts.delayed()
     def run(
         self,
         step: StepFunction,

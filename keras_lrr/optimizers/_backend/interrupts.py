@@ -1,8 +1,4 @@
-"""Keeping a model's weights when Ctrl-C arrives during a training step on JAX.
-
-A step takes over the memory of the old weights. Python would raise `KeyboardInterrupt` just as
-the step returns, before Keras has stored the new ones, which leaves the model with neither.
-"""
+"""Letting a training step end before Ctrl-C takes effect. TensorFlow does so by itself."""
 
 import contextlib
 import signal
@@ -17,7 +13,7 @@ from keras_lrr.optimizers._backend import hooks
 
 
 @contextlib.contextmanager
-def _interrupt_delayed() -> Iterator[None]:
+def delayed() -> Iterator[None]:
     """Hold back Ctrl-C until the end. A second one passes, in case the data never arrive."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
@@ -38,12 +34,16 @@ def _interrupt_delayed() -> Iterator[None]:
             handler(*held[0])
 
 
-def protected(model: keras.Model, train_function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a `train_function` that leaves the model with its weights if it is interrupted."""
+def protected_on_jax(model: keras.Model, train_function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `train_function` that leaves the model with its weights if it is interrupted.
+
+    A step takes over the memory of the old weights. Python would raise `KeyboardInterrupt` just
+    as the step returns, before Keras has stored the new ones, which leaves the model with neither.
+    """
 
     def call(state: Any, batches: Any) -> Any:
         try:
-            with _interrupt_delayed():
+            with delayed():
                 hooks.hold_jax_state(model, state)
                 logs, state = train_function(state, batches)
                 hooks.hold_jax_state(model, state)
