@@ -14,23 +14,9 @@ from jax.experimental.buffer_callback import buffer_callback
 from keras_lrr.optimizers._backend import base, hooks, host, interrupts
 from keras_lrr.optimizers._backend.base import Blocks, StepFunction, Tensor, Variable
 
-#: On a CPU, work on at least this many elements is worth a loop of its own.
-_LARGE = 2**16
-
 
 def _widen(x: Tensor) -> Tensor:
     return x.astype("float32") if x.dtype in (jnp.float16, jnp.bfloat16) else x
-
-
-def _once_if(
-    condition: Tensor, function: Callable[..., list[Tensor]], values: list[Tensor]
-) -> list[Tensor]:
-    """Return `function(*values)` if `condition` holds, and otherwise the values."""
-    # A loop of no or one turn works in place; `cond` copies through the untaken branch.
-    _, values = jax.lax.while_loop(
-        lambda carry: carry[0], lambda carry: (False, function(*carry[1])), (condition, values)
-    )
-    return values
 
 
 class State(base.State):
@@ -46,12 +32,14 @@ class State(base.State):
     def when(self, condition: Tensor, action: Callable[[], None], writes: list[Variable]) -> None:
         outside, keys = self.values, [id(variable) for variable in writes]
 
-        def run(*values: Tensor) -> list[Tensor]:
-            self.values = outside | dict(zip(keys, values, strict=True))
+        def once(carry: tuple[Tensor, list[Tensor]]) -> tuple[Tensor, list[Tensor]]:
+            self.values = outside | dict(zip(keys, carry[1], strict=True))
             action()
-            return [self.values[key] for key in keys]
+            return jnp.array(False), [self.values[key] for key in keys]
 
-        values = _once_if(condition, run, [outside[key] for key in keys])
+        # A loop of no or one turn works in place; `cond` copies through the untaken branch.
+        start = (condition, [outside[key] for key in keys])
+        _, values = jax.lax.while_loop(lambda carry: carry[0], once, start)
         self.values = outside | dict(zip(keys, values, strict=True))
 
     def sequentially(
@@ -59,35 +47,10 @@ class State(base.State):
     ) -> None:
         # On a CPU, XLA keeps the temporaries of all independent work alive at once, in memory
         # that it maps afresh on every call. A loop that it cannot see through contains them.
-        if backend.on_cpu() and sum(math.prod(v.shape) for v in writes) >= _LARGE:
+        if backend.on_cpu() and sum(math.prod(v.shape) for v in writes) >= 2**16:
             self.when(count != base.NEVER, action, writes)
         else:
             action()
-
-    def update_all(
-        self, rule: Callable[..., Any], jobs: list[tuple[list[Variable], Tensor]]
-    ) -> None:
-        for variables, tensor in jobs:
-            if tensor.size >= _LARGE and backend.shares_memory_with_host():
-                self._update_flat(rule, variables, tensor.ravel())
-            else:
-                self.update(rule, variables, tensor)
-
-    def _update_flat(self, rule: Callable[..., Any], variables: list[Variable], x: Tensor) -> None:
-        # On a CPU, XLA makes one pass for each variable. In a loop, the passes follow each other
-        # while their data is cached. Over flat arrays, each pass is split evenly among the cores.
-        def run(*values: Tensor) -> list[Tensor]:
-            results = zip(rule(x, *map(_widen, values)), values, strict=True)
-            return [new.astype(old.dtype) for new, old in results]
-
-        flat = [self.values[id(variable)].ravel() for variable in variables]
-        for variable, value in zip(variables, _once_if(~self._never(), run, flat), strict=True):
-            self[variable] = value.reshape(variable.shape)
-
-    def _never(self) -> Tensor:
-        """Return False, in a form that XLA cannot see through."""
-        batches = next(iter(self.values.values()))
-        return batches == base.NEVER
 
     def on_host(
         self,
@@ -135,8 +98,9 @@ class State(base.State):
     def _hidden(self, offsets: Sequence[int]) -> Sequence[Tensor]:
         if not backend.on_cpu():
             return offsets
-        numbers = np.array(offsets, "uint32")
-        return list(jax.lax.cond(self._never(), lambda: list(numbers + 1), lambda: list(numbers)))
+        batches = next(iter(self.values.values()))
+        never, numbers = batches == base.NEVER, np.array(offsets, "uint32")
+        return list(jax.lax.cond(never, lambda: list(numbers + 1), lambda: list(numbers)))
 
     def _slice(self, x: Tensor, start: Tensor, size: int) -> Tensor:
         if isinstance(start, int):
