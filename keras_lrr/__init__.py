@@ -34,7 +34,7 @@ else:
     )
     from keras_lrr.schedules import CosineAnnealing, StepDecay, WarmupCosine
 
-__version__ = "0.5.1"
+__version__ = "0.5.2"
 
 __all__ = [
     "AdaBelief",
