@@ -142,7 +142,8 @@ class Interrupting(keras.Layer):
 def test_ctrl_c_during_a_step_leaves_the_weights_of_that_step(name, step, ctrl_c_enabled):
     def model_for(step):
         keras.utils.set_random_seed(0)
-        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), Interrupting(step)])
+        dense = keras.layers.Dense(2, kernel_constraint="unit_norm")
+        model = keras.Sequential([keras.Input((3,)), dense, Interrupting(step)])
         model.compile(optimizer := make(name), "mse")
         if keras.backend.backend() == "torch":
             # Torch's step is plain Python, so the signal comes after the vectors' update.

@@ -135,10 +135,10 @@ class Backend(base.Backend):
         return keras.ops.zeros(()).device
 
     def entry_point(self, function: Function) -> Function:
-        return torch.compiler.disable(torch.no_grad()(function))
+        # Ctrl-C would otherwise leave the weights partly updated, or without their constraints.
+        whole = interrupts.delayed()(function)
+        return torch.compiler.disable(torch.no_grad()(whole))
 
-    # Ctrl-C would otherwise leave the weights and the state partly updated.
-    @interrupts.delayed()
     def run(
         self,
         step: StepFunction,
