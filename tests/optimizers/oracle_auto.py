@@ -96,8 +96,15 @@ class AutoShampoo:
         penalty = decay * min(0.12 * growth / wanted, 0.05 / rms)
         if self.w.ndim >= 4 and self.w.shape[-2] <= 4:
             penalty = 0
-        u = g / math.sqrt(self.v) + penalty * self.w.reshape(self.matrix)
-        for side in sorted((right, left), key=lambda side: isinstance(side, Diagonal)):
+        pull = penalty * self.w.reshape(self.matrix)
+        sides = sorted((right, left), key=lambda side: isinstance(side, Diagonal))
+        u = g / math.sqrt(self.v)
+        if len(g) < 64:
+            u, pull = u + pull, 0
+        elif sides[-1] is right:
+            pull = pull / right.whiten(np.ones((g.shape[1], 1)), t).T
+        for side in sides:
+            u = u + pull if side is left else u
             u = u.T if side is right else u
             if isinstance(side, Diagonal):
                 side.learn(u, t, activity)
