@@ -57,11 +57,9 @@ def _steps(args: argparse.Namespace) -> None:
 def _race(args: argparse.Namespace) -> None:
     task = ["--data", args.data, "--model", "resnet18", "--augmentation", "pad-crop-flip"]
     task += ["--validation", 0.1, "--epochs", args.epochs]
-    _command(
-        "tune", *task, "--optimizer", "adamw", "--trials", args.trials, "--out", args.out / "tune"
-    )
-    full = [run for run in stored(args.out / "tune") if run.recipe.epochs == args.epochs]
-    best = max(full, key=lambda run: outcome.score([run])).recipe
+    search = ["--optimizer", "adamw", "--trials", args.trials, "--full-runs"]
+    _command("tune", *task, *search, "--out", args.out / "tune")
+    best = max(stored(args.out / "tune"), key=lambda run: outcome.score([run])).recipe
     tuned = ["adamw", "--learning-rate", best.learning_rate, "--weight-decay", best.weight_decay]
     for optimizer in (tuned, ["auto-shampoo"]):
         _command("train", *task, "--optimizer", *optimizer, "--out", args.out / "race")

@@ -56,7 +56,9 @@ def test_a_small_study_runs_and_is_not_run_twice(docs):
     subprocess.run(command, cwd=ROOT, check=True)
     assert (docs / PAGE).read_text("utf-8").count("\n| Tiny ") == 2
     [setup] = (docs / "all").iterdir()
-    assert len({run.recipe.peak_rate for run in study.stored(setup / "tune" / "tiny")}) > 5
+    trials = [run.recipe for run in study.stored(setup / "tune" / "tiny")]
+    assert [trial.epochs for trial in trials] == [4] * 12
+    assert len({trial.peak_rate for trial in trials}) > 5
     each = outcome.Outcome("tiny", study.stored(setup / "time" / "tiny"))
     assert {run.label for run in each.runs} == set(contenders.ALL)
     for run in each.runs:

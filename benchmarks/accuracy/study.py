@@ -63,6 +63,7 @@ class Study:
             self._splits.batches(task.batch_size, task.steps + 1, seed=0),
             validation_data=self._splits.validation,
             optimizers={"AdamW": lambda steps: contenders.tuned_adamw(steps, rate, decay)},
+            full_runs=True,
             epochs=race.EPOCHS,
             steps_per_epoch=task.steps // race.EPOCHS,
             monitor="val_accuracy" if task.metric == "accuracy" else "val_loss",

@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--optimizer", default="shampoow", help=f"default shampoow; {options.OPTIMIZERS}")
     add("--trials", type=options.count, default=12, metavar="N", help="default 12")
+    add("--full-runs", action="store_true", help="give every trial all the epochs")
     options.add_option(add)
     options.add_run_settings(parser, dry_run=False)
     parser.set_defaults(validation=0.1)
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     if not start.validation:
         raise ExperimentError("tune chooses on a validation split, so --validation cannot be 0.")
     with study.runner(args, "tune") as runner:
-        runs, best = search.search(runner, start, args.trials)
+        runs, best = search.search(runner, start, args.trials, args.full_runs)
         runner.report()
     print(f"\n{tables.trials(runs)}\n\nResults and plots are in {args.out}")
     if not best:

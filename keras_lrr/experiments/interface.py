@@ -91,6 +91,7 @@ def tune(
     validation_data: Any = None,
     optimizers: Optimizers = "shampoow",
     trials: int = 12,
+    full_runs: bool = False,
     epochs: int = 10,
     batch_size: int = 128,
     steps_per_epoch: int | None = None,
@@ -112,7 +113,9 @@ def tune(
         optimizers: As in `compare`; `optimizer` means the same. The search starts from a name's
             settings in the tuning guide, or from those of a function's optimizer.
         trials: How many settings to try for each optimizer.
-        epochs: The length of a full run. Most trials take a quarter of it.
+        full_runs: Whether every trial takes all the epochs. That is slower, and suits a model that
+            overfits only late in its run.
+        epochs: The length of a full run. By default, a trial first takes a quarter of it.
         batch_size: As in `compare`.
         steps_per_epoch: As in `compare`.
         seeds: As in `compare`. A trial's score is the mean over them.
@@ -129,6 +132,7 @@ def tune(
     optimizers, trials = arguments.pop("optimizer", optimizers), _checks.whole("trials", trials)
     arguments |= {"validation_data": validation_data, "steps_per_epoch": steps_per_epoch}
     batch_size = _checks.whole("batch_size", batch_size)
+    full_runs = _checks.flag("full_runs", full_runs)
     task = ModelTask(build_model, data, batch_size, monitor, mode, out is not None, arguments)
     runs: list[Record] = []
     winners: list[list[Record]] = []
@@ -138,7 +142,7 @@ def tune(
                 start = task.optimizer(runner.planned(cell, recipe.override(seed=_seeds(seeds)[0])))
                 decay = start.weight_decay if isinstance(start.weight_decay, float | int) else 0.0
                 recipe = recipe.override(learning_rate=peak_rate(start), weight_decay=decay)
-            made, best = search.search(runner, recipe, trials, _seeds(seeds), f"{cell}+")
+            made, best = search.search(runner, recipe, trials, full_runs, _seeds(seeds), f"{cell}+")
             runs, winners = runs + made, [*winners, best]
         runner.report()
     if verbose:

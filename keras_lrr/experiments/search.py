@@ -1,8 +1,8 @@
 """The search for an optimizer's rate and decay, on the validation data.
 
-A trial first trains for a quarter of the epochs with the whole schedule, and goes on to a full
-run only if that was promising. Judging a full run part-way would drop the best ones, because
-a high rate or decay lags until the rate has fallen.
+Unless `full_runs` is set, a trial first trains for a quarter of the epochs with the whole schedule,
+and goes on to a full run only if that was promising. Judging a full run part-way would drop the
+best ones, because a high rate or decay lags until the rate has fallen.
 
 The search draws no random numbers and each run is stored under its settings, so a restart replays
 the finished trials from the folder and then goes on.
@@ -34,7 +34,12 @@ _SHORT_RUN = 4
 
 
 def search(
-    runner: Runner, recipe: Recipe, trials: int, seeds: Sequence[int] = (0,), prefix: str = ""
+    runner: Runner,
+    recipe: Recipe,
+    trials: int,
+    full_runs: bool,
+    seeds: Sequence[int] = (0,),
+    prefix: str = "",
 ) -> tuple[list[Record], list[Record]]:
     """Return the trials' runs, and the best full run for each seed. `prefix` starts each cell."""
     centre = runner.planned(prefix, recipe.override(seed=seeds[0]))
@@ -59,9 +64,10 @@ def search(
     results: list[tuple[float, float]] = []
     promising: list[float] = []
     best: list[Record] = []
+    short_run = recipe.epochs if full_runs else math.ceil(recipe.epochs / _SHORT_RUN)
     while len(results) < trials:
         rate, decay = settings[sampler.propose(results)]
-        made = run(rate, decay, short_run := math.ceil(recipe.epochs / _SHORT_RUN))
+        made = run(rate, decay, short_run)
         short, full = outcome.score(made), -math.inf
         if short_run == recipe.epochs:
             full = short

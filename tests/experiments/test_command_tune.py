@@ -62,6 +62,11 @@ def test_it_prints_the_best_full_run_and_stops_poor_trials(small, tmp_path, caps
     assert len(table_rows((tmp_path / "out/report.md").read_text())) == len(table_rows(output))
 
 
+def test_full_runs_give_every_trial_all_the_epochs(small, tmp_path):
+    assert run("tune", *small, "--trials", 3, "--full-runs", "--out", "out") == 0
+    assert [row["epochs"] for row in rows(tmp_path / "out/results.csv")] == ["4"] * 3
+
+
 def test_auto_shampoo_trains_as_it_comes_and_is_tuned_around_that(small, tmp_path, capsys):
     assert run("train", *small, "--optimizer", "auto-shampoo", "--out", "trained") == 0
     [file] = (tmp_path / "trained").rglob("model.keras")
