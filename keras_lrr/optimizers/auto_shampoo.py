@@ -105,7 +105,8 @@ class AutoShampoo(MatrixOptimizer):
     v is the running mean of G², over all elements. A and B whiten the gradient's rows and
     columns. The last two lines keep W close to the running average of a point that takes steps
     of α·ρ·U, and both ρ and ℓ fade with t, which takes the place of a schedule. The L2 penalty
-    μ is in proportion to λ. For a vector, U is a multiple of g/√v, with a v for each element.
+    μ is in proportion to λ, and B whitens it too if W has fewer than 64 rows. For a vector, U is a
+    multiple of g/√v, with a v for each element.
 
     Examples:
         >>> w = keras.Variable([1.0, 1.0])
