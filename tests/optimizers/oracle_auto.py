@@ -30,7 +30,7 @@ class Blocks:
     def __init__(self, parts):
         self.parts, self.k = parts, 0
         self.q = [np.eye(part.stop - part.start) for part in parts]
-        self.s, self.roots = [0 * q for q in self.q], list(self.q)
+        self.s, self.roots = [0 * q for q in self.q], [q / math.sqrt(1 + 3e-4) for q in self.q]
 
     def whiten(self, x, t):
         return np.concatenate([r @ x[p] for r, p in zip(self.roots, self.parts, strict=True)])

@@ -145,7 +145,7 @@ class KLPreconditioner:
         traces = backend.group_sums(xp.sum(grams * eye, (1, 2)), self._side_of)
         scale = backend.constant(self._length_of, self._dtype) / traces
         # A gradient that is zero or not finite leaves its blocks as they were. The first update
-        # takes no sample either: it only replaces the roots' zeros with the identity.
+        # takes no sample either: it only replaces the roots' zeros with a scaled identity.
         taken = backend.take(due & (t > 1), self._matrix_of) & xp.isfinite(scale) & (scale > 0)
         before = state[self._samples]
         samples = xp.where(taken, before + 1, before)
