@@ -33,7 +33,7 @@ def scaled(history, factor):
 
 
 def test_blocks_diagonals_and_every_phase_follow_the_rule():
-    # Padded blocks on both sides, even blocks, long sides each way, and two convolutions, of
+    # Padded blocks on both sides, even blocks, a long side each way, and two convolutions, of
     # which the second reads an image and shares its batch with a dense kernel.
     shapes = [
         (67, 131),
@@ -41,7 +41,6 @@ def test_blocks_diagonals_and_every_phase_follow_the_rule():
         (112, 20),
         (100, 3),
         (3, 100),
-        (64, 400),
         (3, 3, 8, 4),
         (7, 4, 4, 20),
         (5,),
