@@ -59,7 +59,8 @@ def _race(args: argparse.Namespace) -> None:
     task += ["--validation", 0.1, "--epochs", args.epochs]
     search = ["--optimizer", "adamw", "--trials", args.trials, "--full-runs"]
     _command("tune", *task, *search, "--out", args.out / "tune")
-    best = max(stored(args.out / "tune"), key=lambda run: outcome.score([run])).recipe
+    full = [run for run in stored(args.out / "tune") if run.recipe.epochs == args.epochs]
+    best = max(full, key=lambda run: outcome.score([run])).recipe
     tuned = ["adamw", "--learning-rate", best.learning_rate, "--weight-decay", best.weight_decay]
     for optimizer in (tuned, ["auto-shampoo"]):
         _command("train", *task, "--optimizer", *optimizer, "--out", args.out / "race")
