@@ -34,7 +34,7 @@ else:
     )
     from keras_lrr.schedules import CosineAnnealing, StepDecay, WarmupCosine
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 __all__ = [
     "AdaBelief",

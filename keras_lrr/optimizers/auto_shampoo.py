@@ -13,7 +13,7 @@ from keras_lrr.optimizers._core.step import Rule, Step
 from keras_lrr.optimizers._core.variables import filled
 from keras_lrr.optimizers._matrix import blocks, kl_preconditioner
 from keras_lrr.optimizers._matrix.averaging import Averaging, GradientSize, Phase
-from keras_lrr.optimizers._matrix.kl_preconditioner import BLOCK_SIZE, KLPreconditioner
+from keras_lrr.optimizers._matrix.kl_preconditioner import BLOCK_SIZE, KLPreconditioner, Penalty
 from keras_lrr.optimizers._matrix.layout import (
     Batch,
     Partitions,
@@ -40,6 +40,9 @@ _PENALTY, _PENALTY_GROWTH = 0.12, 6000
 _PENALTY_SHARE = 0.05
 #: A larger matrix overfits more, so its penalty grows with (m·n)^(1/4), up to this size.
 _LARGE_MATRIX = 512**2
+#: B whitens the penalty for this many updates, which suits pretrained weights, and then less and
+#: less. It always does in a matrix with fewer rows than this, which often reads raw features.
+_EARLY_UPDATES, _MANY_INPUTS = 200, 64
 #: A convolution with at most this many input channels reads an image, and has no penalty. The
 #: penalty is strongest where the input hardly varies, which in an image is edges and colours.
 _IMAGE_CHANNELS = 4
@@ -95,14 +98,15 @@ class AutoShampoo(MatrixOptimizer):
     It needs no schedule, run length or callback. Whenever training stops, the model holds the
     weights to use. For update number t of a matrix W, whose gradient is G:
 
-        U = A·(G/√v + μ·W)·B, scaled to a size that is set by the shape of W
+        U = A·((G/√v + η·μ·W)·B + (1 − η)·μ·W), scaled to a size set by the shape of W
         M ← (M + ρ·U) · t/(t + 3)
         W ← W − α·(ℓ·ρ·U + (1 − ℓ)·(3/t)·M)
 
     v is the running mean of G², over all elements. A and B whiten the gradient's rows and
     columns. The last two lines keep W close to the running average of a point that takes steps
     of α·ρ·U, and both ρ and ℓ fade with t, which takes the place of a schedule. The L2 penalty
-    μ is in proportion to λ. For a vector, U is a multiple of g/√v, with a v for each element.
+    μ is in proportion to λ, and its share η that B whitens fades too. For a vector, U is a multiple
+    of g/√v, with a v for each element.
 
     Examples:
         >>> w = keras.Variable([1.0, 1.0])
@@ -228,8 +232,9 @@ class AutoShampoo(MatrixOptimizer):
         penalty = decay * constant(decaying * group.penalties)
         penalty = penalty * backend.sqrt(xp.clip(t, 0.0, _PENALTY_GROWTH))
         norm = constant(group.sizes * group.elements**0.5) * size * inverse
+        early = xp.square(xp.clip(_EARLY_UPDATES * phase.share, 0.0, 1.0))
         return xp.stack(
-            [t, activity, inverse, penalty, norm, *Averaging.at(phase, activity, rate)], 1
+            [t, activity, inverse, penalty, early, norm, *Averaging.at(phase, activity, rate)], 1
         )
 
     def _update_batch(
@@ -237,16 +242,18 @@ class AutoShampoo(MatrixOptimizer):
     ) -> None:
         state, weights = step.state, [step.weights[i] for i in batch.positions]
         own = backend.unstack(scalars[group.preconditioner.members[batch], :, None, None], axis=1)
-        t, activity, inverse, penalty, norm, keep, gather, lead, follow = own
-        # X = G/√v + μ·W
-        x = g * inverse
+        t, activity, inverse, mu, early, norm, keep, gather, lead, follow = own
+        g, penalty = g * inverse, None
         if step.decaying.intersection(batch.positions):
             w = backend.stack([backend.reshape(state[weight], batch.matrix) for weight in weights])
             most = backend.scalar(step.decay, batch.dtype) * _PENALTY_SHARE
             most = most * math.prod(batch.matrix) ** 0.5 * _inverse_norms(w)
-            x = backend.add_scaled(x, w, xp.minimum(penalty, most))
-        # U = A·X·B. The scale that gives it its norm goes into the factors of the step.
-        u = group.preconditioner.apply(state, batch, x, t, activity)
+            mu = xp.minimum(mu, most)
+            if batch.matrix[0] >= _MANY_INPUTS:
+                mu, penalty = early * mu, Penalty(w, (1 - early) * mu)
+            g = backend.add_scaled(g, w, mu)
+        # The scale that gives U its norm goes into the factors of the step.
+        u = group.preconditioner.apply(state, batch, g, t, activity, penalty)
         scale = norm * _inverse_norms(u)
         factors = keep, backend.finite_part(gather * scale), lead * scale, follow
         rows = state.rows([u, *(backend.reshape(x, (-1,)) for x in factors)], range(len(weights)))

@@ -30,7 +30,7 @@ class Blocks:
     def __init__(self, parts):
         self.parts, self.k = parts, 0
         self.q = [np.eye(part.stop - part.start) for part in parts]
-        self.s, self.roots = [0 * q for q in self.q], list(self.q)
+        self.s, self.roots = [0 * q for q in self.q], [q / math.sqrt(1 + 3e-4) for q in self.q]
 
     def whiten(self, x, t):
         return np.concatenate([r @ x[p] for r, p in zip(self.roots, self.parts, strict=True)])
@@ -96,8 +96,14 @@ class AutoShampoo:
         penalty = decay * min(0.12 * growth / wanted, 0.05 / rms)
         if self.w.ndim >= 4 and self.w.shape[-2] <= 4:
             penalty = 0
-        u = g / math.sqrt(self.v) + penalty * self.w.reshape(self.matrix)
-        for side in sorted((right, left), key=lambda side: isinstance(side, Diagonal)):
+        pull = penalty * self.w.reshape(self.matrix)
+        sides = sorted((right, left), key=lambda side: isinstance(side, Diagonal))
+        eta = 1 if len(g) < 64 else min(1, 200 / t) ** 2
+        u, pull = g / math.sqrt(self.v) + eta * pull, (1 - eta) * pull
+        if sides[-1] is right:
+            pull = pull / right.whiten(np.ones((g.shape[1], 1)), t).T
+        for side in sides:
+            u = u + pull if side is left else u
             u = u.T if side is right else u
             if isinstance(side, Diagonal):
                 side.learn(u, t, activity)

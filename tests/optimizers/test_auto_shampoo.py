@@ -33,7 +33,7 @@ def scaled(history, factor):
 
 
 def test_blocks_diagonals_and_every_phase_follow_the_rule():
-    # Padded blocks on both sides, even blocks, a long side each way, and two convolutions, of
+    # Padded blocks on both sides, even blocks, long sides each way, and two convolutions, of
     # which the second reads an image and shares its batch with a dense kernel.
     shapes = [
         (67, 131),
@@ -41,6 +41,7 @@ def test_blocks_diagonals_and_every_phase_follow_the_rule():
         (112, 20),
         (100, 3),
         (3, 100),
+        (64, 400),
         (3, 3, 8, 4),
         (7, 4, 4, 20),
         (5,),
@@ -82,10 +83,15 @@ def test_names_mark_tables_and_biases():
     variables = [keras.Variable(w.copy(), name=n) for w, n in zip(weights, names, strict=True)]
     oracles = [oracle_auto.AutoShampoo(w, w.shape, table=True) for w in weights[:3]]
     oracles.append(oracle_auto.AutoShampoo(weights[3], None))
-    for t, gradients in enumerate(history, 1):
+    optimizer = AutoShampoo()
+    # The second half is late in a run, where the penalty has moved between the two factors.
+    for t, gradients in zip([*range(1, 8), *range(1005, 1011)], history, strict=True):
+        if t == 1005:
+            harness.counter(optimizer).assign([t - 1] * len(variables))
         for each, g in zip(oracles, gradients, strict=True):
             each.step(g.astype("float64"), t, 1e-3, 1.0)
-    assert_close(train(AutoShampoo(), variables, history), [each.w for each in oracles])
+        train(optimizer, variables, [gradients])
+    assert_close(variables, [each.w for each in oracles])
 
 
 @on_torch

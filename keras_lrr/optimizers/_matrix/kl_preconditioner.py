@@ -30,6 +30,13 @@ class Factor(NamedTuple):
     values: Variable
 
 
+class Penalty(NamedTuple):
+    """The term μ·W, which is added to the gradient."""
+
+    w: Tensor
+    mu: Tensor
+
+
 def words(sides: Partitions) -> int:
     """Return how many numbers of state one matrix needs."""
     block = 1 + 2 * BLOCK_SIZE**2
@@ -40,11 +47,15 @@ def _damping(samples: Tensor) -> Tensor:
     return 1 / (samples * samples) + _DAMPING
 
 
+def _root(state: State, factor: Factor, t: Tensor) -> Tensor:
+    values = state[factor.values]
+    if not factor.side.is_diagonal:
+        return values
+    return backend.rsqrt(backend.reshape(values, (-1, factor.side.length, 1)) + _damping(t))
+
+
 def _whiten(state: State, factor: Factor, g: Tensor, t: Tensor) -> Tensor:
-    root = state[factor.values]
-    if factor.side.is_diagonal:
-        root = backend.rsqrt(backend.reshape(root, (-1, factor.side.length, 1)) + _damping(t))
-    return blocks.multiply(root, g, factor.side, factor.axis)
+    return blocks.multiply(_root(state, factor, t), g, factor.side, factor.axis)
 
 
 def _turned(bases: Tensor, statistics: Tensor, taken: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,13 +104,27 @@ class KLPreconditioner:
         """Return the variables that `apply` assigns to."""
         return [factor.values for factor in self._factors[batch] if factor.side.is_diagonal]
 
-    def apply(self, state: State, batch: Batch, g: Tensor, t: Tensor, weight: Tensor) -> Tensor:
-        """Return A·G·B for update number `t` of each member, which is shaped (batch, 1, 1).
+    def apply(
+        self,
+        state: State,
+        batch: Batch,
+        g: Tensor,
+        t: Tensor,
+        weight: Tensor,
+        penalty: Penalty | None,
+    ) -> Tensor:
+        """Return A·(G·B + μ·W) for each member's update number `t`, shaped (batch, 1, 1).
 
         A diagonal is cheap, and a row of an embedding may be seen only now and then. So its
-        statistics take in every gradient, with this `weight` from 0 to 1.
+        statistics take in every gradient, with this `weight` from 0 to 1. Consumes `g`.
         """
+        last = self._factors[batch][-1]
+        if penalty and last.axis == 2:
+            # B is a diagonal that comes last, so the penalty is divided by it beforehand.
+            penalty = Penalty(penalty.w, penalty.mu / blocks.transposed(_root(state, last, t)))
         for factor in self._factors[batch]:
+            if penalty and factor.axis == 1:
+                g = backend.add_scaled(g, *penalty)
             if factor.side.is_diagonal:
                 squares = backend.squared_norms(g, (3 - factor.axis,))
                 old = backend.reshape(state[factor.values], squares.shape)
@@ -120,7 +145,7 @@ class KLPreconditioner:
         traces = backend.group_sums(xp.sum(grams * eye, (1, 2)), self._side_of)
         scale = backend.constant(self._length_of, self._dtype) / traces
         # A gradient that is zero or not finite leaves its blocks as they were. The first update
-        # takes no sample either: it only replaces the roots' zeros with the identity.
+        # takes no sample either: it only replaces the roots' zeros with a scaled identity.
         taken = backend.take(due & (t > 1), self._matrix_of) & xp.isfinite(scale) & (scale > 0)
         before = state[self._samples]
         samples = xp.where(taken, before + 1, before)
