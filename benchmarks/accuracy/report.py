@@ -20,8 +20,8 @@ _METRICS = {"accuracy": "Accuracy, %", "loss": "Loss", "mse": "Mean squared erro
 
 
 def _setups(root: Path) -> dict[str, list[Outcome]]:
-    """Return each setup's outcomes, with TensorFlow's first."""
-    folders = sorted(root.glob("*"), key=lambda path: ("tensorflow" not in path.name, path.name))
+    """Return each setup's outcomes, with those of earlier releases last."""
+    folders = sorted(root.glob("*"), key=lambda path: ("before" in path.name, path.name))
     return {
         folder.name.replace("-", ", ", 1).replace("-", " "): [
             Outcome(name, runs + study.stored(folder / "rates" / name))
