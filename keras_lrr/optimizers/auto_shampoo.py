@@ -12,7 +12,7 @@ from keras_lrr.optimizers._backend import Tensor, Variable, backend
 from keras_lrr.optimizers._core.step import Rule, Step
 from keras_lrr.optimizers._core.variables import filled
 from keras_lrr.optimizers._matrix import blocks, kl_preconditioner
-from keras_lrr.optimizers._matrix.averaging import Averaging, GradientSize, Phase
+from keras_lrr.optimizers._matrix.averaging import Averaging, GradientSize, Phase, fade
 from keras_lrr.optimizers._matrix.kl_preconditioner import BLOCK_SIZE, KLPreconditioner, Penalty
 from keras_lrr.optimizers._matrix.layout import (
     Batch,
@@ -40,9 +40,9 @@ _PENALTY, _PENALTY_GROWTH = 0.12, 6000
 _PENALTY_SHARE = 0.05
 #: A larger matrix overfits more, so its penalty grows with (m·n)^(1/4), up to this size.
 _LARGE_MATRIX = 512**2
-#: B whitens the penalty for this many updates, which suits pretrained weights, and then less and
-#: less. It always does in a matrix with fewer rows than this, which often reads raw features.
-_EARLY_UPDATES, _MANY_INPUTS = 200, 64
+#: B whitens all of the penalty until the steps begin to fade, which suits pretrained weights. It
+#: always does in a matrix with fewer rows than this, which often reads raw features.
+_MANY_INPUTS = 64
 #: A convolution with at most this many input channels reads an image, and has no penalty. The
 #: penalty is strongest where the input hardly varies, which in an image is edges and colours.
 _IMAGE_CHANNELS = 4
@@ -232,7 +232,7 @@ class AutoShampoo(MatrixOptimizer):
         penalty = decay * constant(decaying * group.penalties)
         penalty = penalty * backend.sqrt(xp.clip(t, 0.0, _PENALTY_GROWTH))
         norm = constant(group.sizes * group.elements**0.5) * size * inverse
-        early = xp.square(xp.clip(_EARLY_UPDATES * phase.share, 0.0, 1.0))
+        early = xp.square(fade(phase.share, xp))
         return xp.stack(
             [t, activity, inverse, penalty, early, norm, *Averaging.at(phase, activity, rate)], 1
         )

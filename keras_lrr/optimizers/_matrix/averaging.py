@@ -20,6 +20,11 @@ _AVERAGING = 3
 _SQUARE_SHARE = 0.02
 
 
+def fade(share: Tensor, xp: Any) -> Tensor:
+    """Return f from 1/t. It is 1 for the first updates, and then falls in proportion to 1/t."""
+    return xp.clip(_FADE_START * share, 0.0, 1.0)
+
+
 class Phase(NamedTuple):
     """What depends on the update's number alone."""
 
@@ -33,9 +38,9 @@ class Phase(NamedTuple):
     @classmethod
     def at(cls, t: Tensor, xp: Any = backend.scalars) -> "Phase":
         share = 1 / t
-        fade = xp.log(xp.clip(_FADE_START * share, 0.0, 1.0))
-        size = xp.clip(t * (1 / _WARMUP_STEPS), 0.0, 1.0) * xp.exp(_STEP_FADE * fade)
-        lead = _LEAD * xp.exp(_LEAD_FADE * fade)
+        log_fade = xp.log(fade(share, xp))
+        size = xp.clip(t * (1 / _WARMUP_STEPS), 0.0, 1.0) * xp.exp(_STEP_FADE * log_fade)
+        lead = _LEAD * xp.exp(_LEAD_FADE * log_fade)
         return cls(share, xp.clip(share, _SQUARE_SHARE, 1.0), size, lead)
 
 
